@@ -1,0 +1,1 @@
+"""Serve language models with prefill and decode on separate vLLM engines."""

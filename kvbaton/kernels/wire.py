@@ -1,0 +1,101 @@
+"""The bytes of a frame, and the interface of the kernels that write and read them.
+
+A frame holds *runs*. A run is a sequence of *tiles*: for each group of `GROUP` absolute token positions
+that it touches, one tile per head. A tile is a sequence of *lines*, and a line is the values that share a
+scale: one channel's n tokens (`Lines.CHANNEL`, for keys) or one token's d channels (`Lines.TOKEN`).
+
+    RAW           the lines, in the run's dtype
+    C8, CHANNEL   float32 scale[d], float32 offset[d], int8 [d, n]     value = q * scale + offset
+    C8, TOKEN     float32 scale[n], int8 [n, d]                        value = q * scale
+
+Numbers are little-endian, q lies in [-127, 127], and nothing pads the tiles of a run.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+GROUP = 128
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+Blocks = npt.NDArray[np.int64]  # a request's block table: token t lies in block `blocks[t // block_size]`
+
+
+class Lines(IntEnum):
+    CHANNEL = 0
+    TOKEN = 1
+
+
+class Encoding(IntEnum):
+    RAW = 0
+    C8 = 1
+    ZERO = 2  # no bytes: unpacking clears the rows
+
+
+@dataclass(frozen=True)
+class Pages:
+    """One plane of one rank's paged cache.
+
+    `view` aliases the engine's memory as [block, head, token // a, token % a, channel // b, channel % b],
+    with whatever tile sizes a and b and whatever strides make that true. It is the whole layout.
+    """
+
+    view: torch.Tensor
+    lines: Lines
+
+    @property
+    def block_size(self) -> int:
+        return self.view.shape[2] * self.view.shape[3]
+
+    @property
+    def width(self) -> int:
+        """Channels per head: a multiple of 4, which keeps every tile's scales aligned."""
+        return self.view.shape[4] * self.view.shape[5]
+
+
+class Run(NamedTuple):
+    """Tokens [start, stop) of some heads of one plane, and where their bytes lie in the frame."""
+
+    plane: int  # index into the kernels' planes
+    head: int  # the first, counted on this rank
+    heads: int
+    start: int
+    stop: int
+    encoding: Encoding
+    # A channel's scale covers its group's tokens within [extent_start, extent_stop), sent or not.
+    extent_start: int
+    extent_stop: int
+    dtype: int  # index into DTYPES: the receiver's, to which the sender rounds RAW values
+    offset: int  # in bytes, a multiple of 64
+
+
+def run_bytes(run: Run, lines: Lines, width: int) -> int:
+    tokens = run.stop - run.start
+    if run.encoding == Encoding.ZERO or tokens <= 0:
+        return 0
+    if run.encoding == Encoding.RAW:
+        return run.heads * tokens * width * DTYPES[run.dtype].itemsize
+    groups = (run.stop - 1) // GROUP - run.start // GROUP + 1
+    scales = 8 * width * groups if lines == Lines.CHANNEL else 4 * tokens
+    return run.heads * (tokens * width + scales)
+
+
+class Kernels(Protocol):
+    """Built once over a rank's planes, as `Kernels(planes)`. One thread at a time may call an instance.
+
+    `wire` is a flat uint8 tensor. A run that reaches outside the planes, `blocks` or `wire` raises
+    ValueError before anything is written.
+    """
+
+    name: str
+
+    def pack(self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor) -> bool:
+        """Gather, quantize and write each run into `wire`. False if a value was not finite."""
+
+    def unpack(self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor) -> None:
+        """Dequantize each run and scatter it into the cache. No other row is written."""

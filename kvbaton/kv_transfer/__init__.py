@@ -1,0 +1,1 @@
+"""The hand-over itself, with no engine in sight. Never imports vLLM."""

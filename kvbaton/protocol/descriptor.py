@@ -1,0 +1,56 @@
+"""What a worker publishes about itself, and how two workers are compared."""
+
+import hashlib
+from typing import Literal
+
+import msgspec
+
+# Covers the control messages and the bytes of a frame. Raise it when either changes meaning.
+PROTOCOL_VERSION = 1
+
+Role = Literal["prefill", "decode"]
+
+
+class Compatibility(msgspec.Struct, frozen=True):
+    """All that two workers must share for one's cache to mean the same to the other.
+
+    TP size, block size, physical layout and float dtype are absent: a hand-over converts those.
+    """
+
+    protocol: int
+    model: str  # the served name
+    geometry: str  # the cache's planes, with their global head counts and widths
+    settings: str  # a digest of what changes KV without changing the weights, such as rope scaling
+    weights: str
+
+    @property
+    def hash(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:16]
+
+
+class Descriptor(msgspec.Struct, frozen=True):
+    """One worker, as served at `DESCRIPTOR_PATH`."""
+
+    role: Role
+    boot_id: str  # new at every start, so a worker restarted on the same address is a stranger
+    compatibility: Compatibility
+    endpoints: tuple[str, ...]  # the scheduler's control address, per data-parallel rank
+    runs_whole: bool  # whether it can both prefill and decode a request by itself
+    node: str
+    tensor_parallel: int
+    transport: str  # the one that Mooncake really installed
+    kernels: str
+    dtype: str
+    block_size: int
+    max_model_len: int
+    vocab_size: int
+    revision: str = ""
+
+
+def difference(prefill: msgspec.Struct, decode: msgspec.Struct) -> str | None:
+    """Name the first field in which two structs of one type differ, with both values."""
+    for field in prefill.__struct_fields__:
+        ours, theirs = getattr(prefill, field), getattr(decode, field)
+        if ours != theirs:
+            return f"{field} differs: prefill has {ours!r} and decode has {theirs!r}"
+    return None

@@ -1,0 +1,37 @@
+"""One attempt at a hand-over, as the router sees it: what it sends with each leg, and what it can ask after."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+Codec = Literal["c8", "none"]
+TransferId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9A-Za-z_-]{1,64}\Z")]
+
+
+class PrefillParams(msgspec.Struct, frozen=True):
+    """`kv_transfer_params` of the prefill leg."""
+
+    transfer_id: TransferId
+    do_remote_decode: Literal[True] = True  # vLLM's own name; its request validation reads it
+
+
+class DecodeParams(msgspec.Struct, frozen=True):
+    """`kv_transfer_params` of the decode leg. It is built from prefill's descriptor, never from its reply."""
+
+    transfer_id: TransferId
+    endpoint: Annotated[str, msgspec.Meta(pattern=r"\Atcp://[0-9A-Za-z.:\[\]-]{1,255}:[0-9]{1,5}\Z")]
+    boot_id: str
+    codec: Codec
+    measure: bool = False  # have prefill work out the codec's error, which is slow: for the probe
+    do_remote_prefill: Literal[True] = True  # vLLM's own name; its clean-up of rejected requests reads it
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    """How a hand-over ended on decode, summed over its ranks."""
+
+    failure: str | None = None
+    wire_bytes: int = 0
+    raw_bytes: int = 0  # the same rows in the cache's own dtype
+    wire_seconds: float = 0.0  # with a read in flight, on the rank that had most
+    error_energy: float = 0.0  # the sum of squared codec errors, under `measure`
+    signal_energy: float = 0.0  # the sum of squared values, under `measure`
