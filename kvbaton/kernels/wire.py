@@ -9,6 +9,10 @@ scale: one channel's n tokens (`Lines.CHANNEL`, for keys) or one token's d chann
     C8, TOKEN     float32 scale[n], int8 [n, d]                        value = q * scale
 
 Numbers are little-endian, q lies in [-127, 127], and nothing pads the tiles of a run.
+
+A CHANNEL line's offset is the midpoint of its least and greatest value; a TOKEN line has none. The scale is
+1/127 of the furthest value's distance from the offset, and at least `MIN_SCALE`. Ties round to even. So a
+value comes back within half its line's scale, plus the rounding of float32 and of the receiver's dtype.
 """
 
 from collections.abc import Sequence
@@ -22,6 +26,8 @@ import torch
 
 GROUP = 128
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+STEP = float(np.float32(1 / 127))
+MIN_SCALE = 2.0**-126  # the least normal float32, whose reciprocal is finite
 
 Blocks = npt.NDArray[np.int64]  # a request's block table: token t lies in block `blocks[t // block_size]`
 
@@ -95,7 +101,14 @@ class Kernels(Protocol):
     name: str
 
     def pack(self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor) -> bool:
-        """Gather, quantize and write each run into `wire`. False if a value was not finite."""
+        """Gather, quantize and write each run into `wire`.
+
+        False if a value that is sent or scaled over is not finite in the run's dtype. The runs' bytes
+        then mean nothing.
+        """
 
     def unpack(self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor) -> None:
-        """Dequantize each run and scatter it into the cache. No other row is written."""
+        """Dequantize each run and scatter it into the cache. No other row is written.
+
+        A RAW run must be in the cache's own dtype.
+        """

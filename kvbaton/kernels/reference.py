@@ -1,0 +1,150 @@
+"""The kernels in plain torch: the definition that every tuned version matches bit for bit."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from kvbaton.kernels.bounds import check_runs, geometry
+from kvbaton.kernels.wire import (
+    DTYPES,
+    GROUP,
+    MIN_SCALE,
+    STEP,
+    Blocks,
+    Encoding,
+    Lines,
+    Pages,
+    Run,
+    run_bytes,
+)
+
+
+class ReferenceKernels:
+    name = "torch"
+
+    def __init__(self, planes: Sequence[Pages]) -> None:
+        self._planes = tuple(planes)
+        self._geometry = [geometry(pages) for pages in planes]
+
+    def pack(self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor) -> bool:
+        check_runs(self._geometry, runs, blocks, wire, packing=True)
+        for run in runs:
+            pages = self._planes[run.plane]
+            for group, tiles in _groups(pages, run, wire):
+                encoded = _encode(pages, group, blocks)
+                if encoded is None:
+                    return False
+                tiles.copy_(encoded)
+        return True
+
+    def unpack(self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor) -> None:
+        check_runs(self._geometry, runs, blocks, wire, packing=False)
+        for run in runs:
+            pages = self._planes[run.plane]
+            heads = pages.view[:, run.head : run.head + run.heads]
+            if run.encoding == Encoding.ZERO and run.start < run.stop:
+                heads[_index(pages, blocks, run.start, run.stop)] = 0
+            for group, tiles in _groups(pages, run, wire):
+                rows = _decode(pages, group, tiles, heads.dtype)
+                heads[_index(pages, blocks, group.start, group.stop)] = rows.unflatten(2, heads.shape[4:])
+
+
+def read_rows(pages: Pages, blocks: Blocks, head: int, heads: int, start: int, stop: int) -> torch.Tensor:
+    """A copy of tokens [start, stop), as [token, head, channel] in the cache's dtype."""
+    return pages.view[:, head : head + heads][_index(pages, blocks, start, stop)].flatten(2)
+
+
+def squared_error(
+    planes: Sequence[Pages], runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor
+) -> tuple[float, float]:
+    """The sum of squared errors that the receiver of a packed `wire` gets, and the sum of squared values."""
+    error = total = 0.0
+    for run in runs:
+        pages = planes[run.plane]
+        for group, tiles in _groups(pages, run, wire):
+            rows = read_rows(pages, blocks, run.head, run.heads, group.start, group.stop).double()
+            error += float((_decode(pages, group, tiles, DTYPES[run.dtype]) - rows).square().sum())
+            total += float(rows.square().sum())
+    return error, total
+
+
+def _index(
+    pages: Pages, blocks: Blocks, start: int, stop: int
+) -> tuple[torch.Tensor, slice, torch.Tensor, torch.Tensor]:
+    tokens = torch.arange(start, stop)
+    row, tile = tokens % pages.block_size, pages.view.shape[3]
+    block = torch.as_tensor(blocks[(tokens // pages.block_size).numpy()])
+    return block, slice(None), row // tile, row % tile
+
+
+def _groups(pages: Pages, run: Run, wire: torch.Tensor) -> Iterator[tuple[Run, torch.Tensor]]:
+    """The run cut at group boundaries, each part with its tiles in `wire` as [head, byte]."""
+    if not run_bytes(run, pages.lines, pages.width):
+        return
+    offset = run.offset
+    for first in range(run.start - run.start % GROUP, run.stop, GROUP):
+        group = run._replace(
+            start=max(run.start, first),
+            stop=min(run.stop, first + GROUP),
+            extent_start=max(run.extent_start, first),
+            extent_stop=min(run.extent_stop, first + GROUP),
+        )
+        size = run_bytes(group, pages.lines, pages.width)
+        yield group, wire[offset : offset + size].view(run.heads, -1)
+        offset += size
+
+
+def _encode(pages: Pages, group: Run, blocks: Blocks) -> torch.Tensor | None:
+    """One group's tiles as [head, byte], or None if the receiver could not hold a value."""
+    by_channel = pages.lines == Lines.CHANNEL
+    first, last = group.start, group.stop
+    if by_channel and group.encoding == Encoding.C8:
+        first, last = group.extent_start, group.extent_stop
+    rows = read_rows(pages, blocks, group.head, group.heads, first, last)
+    lines = rows.permute(1, 2, 0) if by_channel else rows.permute(1, 0, 2)
+    rounded = lines.to(DTYPES[group.dtype])
+    if not rounded.isfinite().all():
+        return None
+    if group.encoding == Encoding.RAW:
+        return _bytes(rounded)
+
+    lines = lines.float()
+    if by_channel:
+        low, high = lines.amin(2, keepdim=True), lines.amax(2, keepdim=True)
+        # Halving first cannot overflow. Adding zero hides which of -0 and +0 the reductions chose.
+        offset = low * 0.5 + high * 0.5 + 0.0
+        scale = (torch.maximum(high - offset, offset - low) * STEP).clamp(min=MIN_SCALE)
+        header = [scale, offset]
+        lines = lines[:, :, group.start - first : group.stop - first] - offset
+    else:
+        scale = (lines.abs().amax(2, keepdim=True) * STEP).clamp(min=MIN_SCALE)
+        header = [scale]
+    quantized = (lines * scale.reciprocal()).round().to(torch.int8)
+    return torch.cat([_bytes(part) for part in (*header, quantized)], dim=1)
+
+
+def _decode(pages: Pages, group: Run, tiles: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """One group's tiles as [token, head, channel] in `dtype`."""
+    by_channel = pages.lines == Lines.CHANNEL
+    count = pages.width if by_channel else group.stop - group.start
+    if group.encoding == Encoding.RAW:
+        lines = _values(tiles, dtype, count)
+    else:
+        header = (8 if by_channel else 4) * count
+        lines = _values(tiles[:, header:], torch.int8, count) * _values(
+            tiles[:, : 4 * count], torch.float32, count
+        )
+        if by_channel:
+            lines += _values(tiles[:, 4 * count : header], torch.float32, count)
+        # Rounding can carry a value next to the dtype's largest just past it.
+        lines = lines.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+    return lines.permute(2, 0, 1) if by_channel else lines.permute(1, 0, 2)
+
+
+def _bytes(lines: torch.Tensor) -> torch.Tensor:
+    return lines.flatten().contiguous().view(torch.uint8).view(len(lines), -1)
+
+
+def _values(tiles: torch.Tensor, dtype: torch.dtype, count: int) -> torch.Tensor:
+    """[head, byte] as [head, line, value]. The copy aligns the bytes, wherever the wire starts."""
+    return tiles.flatten().clone().view(dtype).view(len(tiles), count, -1)
