@@ -1,0 +1,1 @@
+"""The commands, and the local supervisor behind `serve`. Imports neither torch nor vLLM."""

@@ -1,0 +1,36 @@
+"""The command that runs a launch in this Python environment."""
+
+import os
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from kvbaton.spec.launch import Launch
+
+# The `vllm` command looks for a distribution named `vllm`, which the CPU build is not.
+_SERVER = "vllm.entrypoints.launchers.api_server.entry"
+_TORCH_COMPANIONS = ("torchaudio", "torchcodec", "torchvision")
+
+
+def command(launch: Launch) -> tuple[list[str], dict[str, str]]:
+    """The whole argv and the whole environment, ready for `Popen`."""
+    env = {**os.environ, **launch.env, "PYTHONUNBUFFERED": "1"}
+    if hidden := _mismatched_companions():
+        startup = str(Path(__file__).with_name("startup"))
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, env.get("PYTHONPATH")]))
+        env["KVBATON_HIDDEN_MODULES"] = " ".join(hidden)
+    return [sys.executable, "-m", _SERVER, *launch.argv], env
+
+
+def _mismatched_companions() -> list[str]:
+    """vLLM requires these, and their default builds are for CUDA: beside a CPU torch they fail to import."""
+    if _build("torch") != "cpu":
+        return []
+    return [name for name in _TORCH_COMPANIONS if _build(name) not in ("cpu", None)]
+
+
+def _build(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution).partition("+")[2]
+    except metadata.PackageNotFoundError:
+        return None
