@@ -1,0 +1,50 @@
+"""The logical shape of a cache, which is the same on every rank at every TP size."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvbaton.errors import KvbatonError
+from kvbaton.kernels.wire import Lines
+
+
+@dataclass(frozen=True)
+class Plane:
+    """One tensor of one layer's state, as [token, head, channel]."""
+
+    layer: str
+    name: str
+    heads: int  # over all ranks
+    width: int
+    lines: Lines
+    dtype: int  # index into `wire.DTYPES`; the only field in which two peers may differ
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of the planes."""
+
+    planes: tuple[Plane, ...]
+    rank: int
+    ranks: int
+
+    def heads(self, plane: int) -> range:
+        return heads_of_rank(self.planes[plane].heads, self.rank, self.ranks)
+
+
+def heads_of_rank(heads: int, rank: int, ranks: int) -> range:
+    """The global heads that vLLM gives a rank. With more ranks than heads, neighbours hold copies of one."""
+    if heads % ranks and ranks % heads:
+        raise KvbatonError(
+            f"{heads} KV heads cannot be spread over {ranks} ranks; use a divisor or a multiple of {heads}"
+        )
+    first = rank * heads // ranks
+    return range(first, first + max(1, heads // ranks))
+
+
+def geometry(planes: Sequence[Plane]) -> str:
+    """Equal for two caches exactly when their planes pair up, and readable in a refusal."""
+    exact = repr([(plane.layer, plane.name, plane.heads, plane.width, int(plane.lines)) for plane in planes])
+    kinds = dict.fromkeys(f"{plane.name} {plane.heads}x{plane.width}" for plane in planes)
+    layers = len({plane.layer for plane in planes})
+    return f"{layers} layers of {', '.join(kinds)} ({hashlib.sha256(exact.encode()).hexdigest()[:8]})"

@@ -1,0 +1,164 @@
+"""The control messages of a hand-over. Any of them may arrive twice, late or never.
+
+    decode scheduler -- Claim, repeated to renew the lease --> prefill scheduler
+                     <-- Pending, Grant or Refusal --
+    decode rank      -- Fetch -->                              prefill rank
+                     <-- Frame --     (read over Mooncake)
+                     -- Credit -->
+                     <-- Sealed or Refusal --
+    decode rank      -- Commit -->                             prefill scheduler
+                     <-- Committed or Refusal --
+
+`Claim` and `Refusal` must keep their fields in every version: they are how two versions find that they differ.
+"""
+
+import hmac
+from typing import NamedTuple
+
+import msgspec
+
+from kvbaton.protocol.descriptor import Compatibility, Descriptor
+from kvbaton.protocol.transfer import Codec, Receipt
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    """Digests of all that a request's KV depends on, apart so that a refusal can name the one that differs."""
+
+    tokens: str
+    adapter: str
+    media: str
+    salt: str
+
+
+class Piece(NamedTuple):
+    """Tokens [start, stop) of some heads of one plane: the logical address of KV."""
+
+    plane: int
+    head: int  # the first, counted over all ranks
+    heads: int
+    start: int
+    stop: int
+
+
+class Format(msgspec.Struct, frozen=True):
+    """How the receiver wants its rows."""
+
+    codec: Codec
+    dtypes: tuple[int, ...]  # per plane
+    prompt_tokens: int
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    transfer: str
+
+
+class Claim(_Message, frozen=True):
+    prefill_boot: str
+    decode_boot: str
+    compatibility: Compatibility
+    prompt: Prompt
+
+
+class Pending(_Message, frozen=True):
+    """Prefill has not scheduled the request yet, or has not even seen it."""
+
+    seen: bool
+
+
+class Grant(_Message, frozen=True):
+    ranks: tuple[str, ...]  # their control addresses
+
+
+class Refusal(_Message, frozen=True):
+    reason: str
+
+
+class Release(_Message, frozen=True):
+    """Nobody will collect this transfer. Sent to prefill's scheduler, or to one of its ranks."""
+
+
+class Fetch(_Message, frozen=True):
+    decode_boot: str
+    rank: int
+    pieces: tuple[Piece, ...]
+    format: Format
+    frame_bytes: int  # the most that the receiver's slots hold
+    measure: bool
+
+
+class Frame(_Message, frozen=True):
+    """These pieces lie packed in a slot of the sender's unified buffer."""
+
+    index: int
+    segment: str
+    address: int
+    pieces: tuple[Piece, ...]
+
+
+class Credit(_Message, frozen=True):
+    """The read of this frame has ended."""
+
+    rank: int
+    index: int
+
+
+class Sealed(_Message, frozen=True):
+    """Every frame's credit came before its slot was used again, so each read saw what was announced."""
+
+    error_energy: float
+    signal_energy: float
+
+
+class Commit(_Message, frozen=True):
+    rank: int
+    ranks: int
+
+
+class Committed(_Message, frozen=True):
+    """The blocks were the request's own from its first step until now."""
+
+
+class Inspect(_Message, frozen=True):
+    """From a worker's own HTTP server to its scheduler or a rank. `transfer` may be empty."""
+
+
+class Report(_Message, frozen=True):
+    figures: dict[str, float]
+    receipt: Receipt | None = None  # from a decode rank
+    descriptor: Descriptor | None = None  # from a scheduler, as is the next
+    ranks: tuple[str, ...] = ()
+
+
+Message = (
+    Claim
+    | Pending
+    | Grant
+    | Refusal
+    | Release
+    | Fetch
+    | Frame
+    | Credit
+    | Sealed
+    | Commit
+    | Committed
+    | Inspect
+    | Report
+)
+
+MAX_MESSAGE_BYTES = 1 << 20
+_SIGNATURE_BYTES = 32
+_decoder = msgspec.msgpack.Decoder(Message)
+
+
+def encode(message: Message, secret: bytes) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return hmac.digest(secret, body, "sha256") + body
+
+
+def decode(data: bytes, secret: bytes) -> Message:
+    """Raises ValueError for a message that is malformed or signed with another secret."""
+    signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
+    if not hmac.compare_digest(signature, hmac.digest(secret, body, "sha256")):
+        raise ValueError("it is not signed with this deployment's secret")
+    message: Message = _decoder.decode(body)
+    return message
