@@ -1,0 +1,16 @@
+"""What a router is told at start."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kvbaton.protocol.transfer import Codec
+
+
+@dataclass(frozen=True)
+class RouterConfig:
+    prefill: tuple[str, ...]  # base URLs; the workers are named prefill-0, prefill-1, ... by position
+    decode: tuple[str, ...]
+    codec: Codec = "c8"
+    split: Literal["always", "never"] = "always"
+    api_key: str | None = field(default=None, repr=False)
+    secret: bytes = field(default=b"", repr=False)

@@ -1,0 +1,22 @@
+"""The two ways in which serving goes wrong, and OpenAI's shape for saying so."""
+
+from http import HTTPStatus
+
+import msgspec
+
+
+def error_json(status: int, message: str) -> bytes:
+    error = {"message": message, "type": HTTPStatus(status).phrase, "param": None, "code": status}
+    return msgspec.json.encode({"error": error})
+
+
+class ApiError(Exception):
+    """Ends a request. The client gets the status and the message."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class WorkerError(Exception):
+    """A call to a worker failed through no fault of the client's, so another attempt may succeed."""

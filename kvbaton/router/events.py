@@ -1,0 +1,52 @@
+"""Server-sent events as vLLM writes them: `data: JSON`, or a comment, and then a blank line."""
+
+from typing import Any
+
+import msgspec
+
+END = b"\n\n"
+DATA = b"data: "
+DONE = b"data: [DONE]\n\n"
+ERROR = b'data: {"error"'  # a quote inside a JSON string is escaped, so generated text cannot match
+
+
+class Splitter:
+    """Regroups reads into whole events. It never decodes, so a read may end inside a character."""
+
+    def __init__(self) -> None:
+        self._partial = b""
+
+    def feed(self, data: bytes) -> bytes:
+        """The events that this read completes, joined; empty if there are none."""
+        data = self._partial + data
+        if data.endswith(END):
+            self._partial = b""
+            return data
+        events, end, self._partial = data.rpartition(END)
+        return events + end
+
+
+def event(payload: bytes) -> bytes:
+    return DATA + payload + END
+
+
+def first_result(events: bytes) -> bytes | None:
+    """The payload of the first event that shows whether generation began.
+
+    Comments do not, and nor does chat's opening role chunk, which vLLM sends even before an error.
+    """
+    for text in events.split(END):
+        if text.startswith(DATA) and not _only_names_role(payload := text.removeprefix(DATA)):
+            return payload
+    return None
+
+
+def _only_names_role(payload: bytes) -> bool:
+    if b'"role"' not in payload:
+        return False
+    try:
+        choice: dict[str, Any] = msgspec.json.decode(payload)["choices"][0]
+        said = {name for name, value in choice["delta"].items() if value}
+    except (ValueError, LookupError):
+        return False
+    return said == {"role"} and not choice.get("finish_reason")

@@ -1,0 +1,80 @@
+"""What each engine is sent: the prefill leg, the decode leg, or the whole request."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from kvbaton.protocol.transfer import DecodeParams, PrefillParams
+from kvbaton.router.body import Fields, field
+
+COMPLETIONS_PATH = "/v1/completions"
+CHAT_PATH = "/v1/chat/completions"
+
+# All that says how much is generated, or how it is delivered. The rest may shape the prompt, so it stays.
+_CUT = frozenset({"max_tokens", "max_completion_tokens", "min_tokens", "stream", "stream_options"})
+
+# vLLM coerces "2" and "true", so these list the values that are safe to split, and any other runs whole.
+_SPLITTABLE: dict[str, tuple[object, ...]] = {
+    "n": (None, 1),
+    "best_of": (None, 1),
+    "use_beam_search": (None, False),
+    "prompt_logprobs": (None,),
+    "prompt_logprob_token_ids": (None,),
+    "prompt_embeds": (None,),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    path: str
+    fields: Fields
+    headers: Mapping[str, str]  # those that go on to the engines
+
+
+def prefill_leg(request: Request, params: PrefillParams) -> bytes:
+    kept = {name: value for name, value in request.fields.items() if name not in _CUT}
+    return msgspec.json.encode({**kept, "max_tokens": 1, "kv_transfer_params": params})
+
+
+def decode_leg(request: Request, params: DecodeParams) -> bytes:
+    return msgspec.json.encode({**request.fields, "kv_transfer_params": params})
+
+
+def whole(request: Request) -> bytes:
+    return msgspec.json.encode(request.fields)
+
+
+def unsplittable(request: Request) -> str | None:
+    """The field that keeps one hand-over from serving this request, if there is one."""
+    fields = request.fields
+    for name, safe in _SPLITTABLE.items():
+        if field(fields, name) not in safe:
+            return name
+    if request.path == COMPLETIONS_PATH and _several_prompts(fields):
+        return "prompt"
+    if field(fields, "echo") not in (None, False) and not _echoes_only_text(request):
+        return "echo"
+    # At -1 the length that is kept depends on the output limit, which differs between the legs.
+    truncation = field(fields, "truncate_prompt_tokens")
+    if truncation is not None and not _positive(truncation):
+        return "truncate_prompt_tokens"
+    return None
+
+
+def _several_prompts(fields: Fields) -> bool:
+    prompt = bytes(fields.get("prompt", b""))
+    if not prompt.startswith(b"[") or prompt[1:].lstrip()[:1].isdigit():
+        return False  # text, or the token ids of one prompt
+    return len(msgspec.json.decode(prompt, type=list[msgspec.Raw])) > 1
+
+
+def _echoes_only_text(request: Request) -> bool:
+    if request.path == CHAT_PATH:
+        return False  # there, vLLM computes prompt logprobs for any echo
+    limit = field(request.fields, "max_tokens")
+    return field(request.fields, "logprobs") is None and (limit is None or _positive(limit))
+
+
+def _positive(value: object) -> bool:
+    return isinstance(value, int) and value > 0

@@ -1,0 +1,145 @@
+"""The completion routes, as bare ASGI: read a request, dispatch it, and relay the reply.
+
+One task serves a request from end to end, and one `ExitStack` owns all that it holds. Nothing on that
+stack awaits, so a cancellation at any point lets go of everything exactly once.
+"""
+
+import asyncio
+import logging
+from contextlib import ExitStack
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from kvbaton.router import body, events
+from kvbaton.router.dispatch import Dispatcher, Reply
+from kvbaton.router.errors import ApiError, error_json
+from kvbaton.router.legs import Request
+from kvbaton.router.metrics import Metrics, Outcome
+from kvbaton.router.upstream import Stream
+
+log = logging.getLogger(__name__)
+
+# Not the client's key, nor vLLM's header that picks a data-parallel rank: placement is ours.
+_FORWARDED_HEADERS = frozenset(
+    {b"content-type", b"traceparent", b"tracestate", b"x-request-id", b"x-session-id", b"x-vllm-priority"}
+)
+JSON_HEADERS = [(b"content-type", b"application/json")]
+
+
+async def read_body(scope: Scope, receive: Receive) -> bytes:
+    size = next((int(value) for name, value in scope["headers"] if name == b"content-length"), 0)
+    parts, received = [], 0
+    while max(size, received) <= body.MAX_BYTES:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        parts.append(message.get("body", b""))
+        received += len(parts[-1])
+        if received <= body.MAX_BYTES and not message.get("more_body"):
+            return b"".join(parts)
+    raise ApiError(413, f"The request body is larger than {body.MAX_BYTES // 2**20} MiB.")
+
+
+async def respond(send: Send, status: int, headers: list[tuple[bytes, bytes]], content: bytes) -> None:
+    headers = [*headers, (b"content-length", b"%d" % len(content))]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": content})
+
+
+class Relay:
+    """One request."""
+
+    def __init__(self, dispatcher: Dispatcher, metrics: Metrics, send: Send) -> None:
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._send = send
+        self._streaming = False
+        self._outcome: Outcome | None = None
+
+    async def run(self, scope: Scope, receive: Receive) -> None:
+        try:
+            fields = body.parse(await read_body(scope, receive))
+            headers = {
+                name.decode(): value.decode(errors="ignore")
+                for name, value in scope["headers"]
+                if name in _FORWARDED_HEADERS
+            }
+            await self._serve(Request(scope["path"], fields, headers), receive)
+        except ClientDisconnect:
+            self._end("cancelled")
+        except ApiError as error:
+            await self._fail(error.status, str(error))
+        except asyncio.CancelledError:
+            # Only the server's own shutdown gets here, and this task ends with the last word.
+            await self._fail(503, "The router is shutting down.")
+        except Exception:
+            log.exception("A request failed inside the router")
+            await self._fail(500, "The router failed; its log has the cause.")
+
+    async def _serve(self, request: Request, receive: Receive) -> None:
+        watcher = asyncio.create_task(_cancel_on_disconnect(receive, asyncio.current_task()))
+        try:
+            with ExitStack() as scope:
+                reply = await self._dispatcher.dispatch(request, scope)
+                answer = reply.answer
+                if answer.stream:
+                    await self._stream(reply, answer.stream)
+                    return
+            self._end(_outcome(answer.code))
+            await respond(self._send, answer.status, answer.headers, answer.body)
+        except asyncio.CancelledError:
+            if watcher.done():
+                raise ClientDisconnect from None
+            raise
+        finally:
+            watcher.cancel()
+
+    async def _stream(self, reply: Reply, stream: Stream) -> None:
+        send, edit, chunk = self._send, reply.edit, reply.answer.body
+        await send({"type": "http.response.start", "status": 200, "headers": reply.answer.headers})
+        self._streaming = True
+        if reply.answer.code != 200:
+            self._end("refused")
+        while chunk:
+            if events.ERROR in chunk:
+                self._break("an engine sent an error event")
+            if chunk.endswith(events.DONE):
+                self._end("served")
+            await send({"type": "http.response.body", "body": edit(chunk), "more_body": True})
+            chunk = await stream.read()
+        if self._outcome is None:
+            self._break("its engine went away")
+            raise ApiError(502, "The engine stopped answering before the end of the stream.")
+        await send({"type": "http.response.body"})
+
+    async def _fail(self, status: int, message: str) -> None:
+        self._end(_outcome(status))
+        error = error_json(status, message)
+        if self._streaming:
+            # No `DONE` follows, so that even a client that skips the event sees no normal ending.
+            await self._send({"type": "http.response.body", "body": events.event(error)})
+        else:
+            await respond(self._send, status, JSON_HEADERS, error)
+
+    def _break(self, cause: str) -> None:
+        if self._outcome is None:
+            self._end("failed")
+            self._metrics.failure("stream")
+            log.warning("A stream failed after its first token: %s", cause)
+
+    def _end(self, outcome: Outcome) -> None:
+        """The first outcome stands: a client that leaves after `DONE` was served."""
+        if self._outcome is None:
+            self._outcome = outcome
+            self._metrics.request(outcome)
+
+
+async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[object] | None) -> None:
+    await receive()  # the body has been read, so this can only be the disconnect
+    if task:
+        task.cancel()
+
+
+def _outcome(code: int) -> Outcome:
+    return "served" if code < 400 else "refused" if code < 500 else "failed"

@@ -1,0 +1,59 @@
+"""Removes the traces of a hand-over from what the client gets. All other values keep their bytes."""
+
+from typing import Any
+
+import msgspec
+
+from kvbaton.router import events
+from kvbaton.router.body import field, raw, split_object
+from kvbaton.router.errors import error_json
+
+# `usage.prompt_tokens_details`; None from an engine that does not report them.
+Details = dict[str, Any] | None
+
+_DETAILS = "prompt_tokens_details"
+_HAS_DETAILS = b'"prompt_tokens_details"'
+_PARAMS = "kv_transfer_params"
+
+
+def details_of(completion: bytes) -> Details:
+    usage = field(split_object(completion), "usage") or {}
+    details: Details = usage.get(_DETAILS)
+    return details
+
+
+def completion(document: bytes, prefill: Details) -> bytes:
+    """Decode's completion or chunk, with prefill's cache hits: decode counts transferred tokens as hits."""
+    fields = split_object(document)
+    usage = field(fields, "usage")
+    if usage and usage.get(_DETAILS):
+        # Decode's keys, because a stream leaves out the null ones and prefill's reply does not.
+        usage[_DETAILS] = {name: prefill.get(name) for name in usage[_DETAILS]} if prefill else None
+        fields["usage"] = raw(usage)
+    if _PARAMS in fields:
+        fields[_PARAMS] = raw(None)
+    return msgspec.json.encode(fields)
+
+
+def stream(chunk: bytes, prefill: Details) -> bytes:
+    """The same for whole events. Only those with details are parsed, which is normally the last alone."""
+    if _HAS_DETAILS not in chunk:
+        return chunk
+    return events.END.join(
+        events.DATA + completion(text.removeprefix(events.DATA), prefill) if _HAS_DETAILS in text else text
+        for text in chunk.split(events.END)
+    )
+
+
+def refusal(status: int, document: bytes) -> bytes:
+    """A leg's 4xx. An echo of the input is cut where our parameters begin; they come last in each leg."""
+    if _PARAMS.encode() not in document:
+        return document
+    return error_json(status, error_message(document).partition(_PARAMS)[0].rstrip("'\", ") + "...")
+
+
+def error_message(document: bytes) -> str:
+    try:
+        return str(msgspec.json.decode(document)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return document.decode(errors="replace")

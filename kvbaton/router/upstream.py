@@ -1,0 +1,151 @@
+"""Every HTTP call that the router makes to a worker."""
+
+import asyncio
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import aiohttp
+import msgspec
+
+from kvbaton.protocol.routes import SECRET_HEADER, TRANSFERS_PATH, secret_proof
+from kvbaton.protocol.transfer import Receipt
+from kvbaton.router import events
+from kvbaton.router.errors import WorkerError
+from kvbaton.router.legs import Request
+from kvbaton.router.placement import Worker
+
+log = logging.getLogger(__name__)
+
+# vLLM closes a connection that has idled for 5 s, and would drop a request sent on it just then.
+_IDLE_SECONDS = 2.0
+# A healthy engine that shares its cores can take seconds over the smallest call.
+_SHORT_CALL = aiohttp.ClientTimeout(total=15)
+_GENERATION = aiohttp.ClientTimeout(total=None, sock_connect=15)
+_RELEASE_GRACE_SECONDS = 1.0
+
+_RELAYED_HEADERS = frozenset({b"content-type", b"retry-after", b"x-request-id"})
+_NETWORK_ERRORS = (aiohttp.ClientError, OSError)  # a TimeoutError is an OSError
+
+
+class Stream:
+    """The events of one streamed answer."""
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._read = response.content.readany
+        self._splitter = events.Splitter()
+
+    async def read(self) -> bytes:
+        """One or more whole events; empty once the stream has ended or broken."""
+        try:
+            while data := await self._read():
+                if complete := self._splitter.feed(data):
+                    return complete
+        except _NETWORK_ERRORS:
+            pass  # the caller sees that `DONE` never came
+        return b""
+
+
+@dataclass(slots=True)
+class Answer:
+    """A worker's response, read far enough to know whether it is an error."""
+
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes  # all of it, or a stream's events up to its first result
+    code: int  # the status, or for a stream that opens with an error, that error's code
+    stream: Stream | None = None
+
+
+class Upstream:
+    def __init__(self, secret: bytes) -> None:
+        self._proof = {SECRET_HEADER: secret_proof(secret)}
+        self._releases: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> None:
+        self._session = aiohttp.ClientSession(
+            # No cap: requests beyond it would queue here, where no load count or metric shows them.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+            timeout=_GENERATION,
+        )
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._releases:
+            await asyncio.wait(self._releases, timeout=_RELEASE_GRACE_SECONDS)
+        for release in self._releases:
+            release.cancel()
+        await self._session.close()
+
+    async def generate(self, worker: Worker, request: Request, body: bytes, scope: ExitStack) -> Answer:
+        """Post one leg. Closing `scope` drops an unfinished connection, at which vLLM aborts the request."""
+        try:
+            response = await self._session.post(
+                worker.url + request.path, data=body, headers=request.headers, allow_redirects=False
+            )
+            scope.callback(response.close)
+            if response.status != 200 or response.content_type != "text/event-stream":
+                return await _read_all(response)
+        except _NETWORK_ERRORS as error:
+            raise WorkerError(f"{worker.id} did not answer ({type(error).__name__})") from error
+        return await _read_to_first_result(worker, response)
+
+    async def call(self, method: str, url: str) -> Answer:
+        """A short call with no body."""
+        try:
+            async with self._session.request(
+                method, url, headers=self._proof, timeout=_SHORT_CALL, allow_redirects=False
+            ) as response:
+                return await _read_all(response)
+        except _NETWORK_ERRORS as error:
+            raise WorkerError(f"did not answer ({type(error).__name__})") from error
+
+    async def receipt(self, decode: Worker, transfer_id: str) -> Receipt | None:
+        try:
+            answer = await self.call("GET", decode.url + TRANSFERS_PATH + transfer_id)
+            return msgspec.json.decode(answer.body, type=Receipt) if answer.status == 200 else None
+        except (WorkerError, ValueError):
+            return None
+
+    def release(self, prefill: Worker, transfer_id: str) -> None:
+        """Free prefill's blocks from a task of its own, which no client waits for or can cancel."""
+        task = asyncio.create_task(self._release(prefill, transfer_id))
+        self._releases.add(task)
+        task.add_done_callback(self._releases.discard)
+
+    async def _release(self, prefill: Worker, transfer_id: str) -> None:
+        try:
+            await self.call("DELETE", prefill.url + TRANSFERS_PATH + transfer_id)
+        except WorkerError as error:
+            log.info("%s %s to a release; its lease will free the blocks", prefill.id, error)
+
+
+def _headers(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+    return [(name, value) for key, value in response.raw_headers if (name := key.lower()) in _RELAYED_HEADERS]
+
+
+async def _read_all(response: aiohttp.ClientResponse) -> Answer:
+    return Answer(response.status, _headers(response), await response.read(), response.status)
+
+
+async def _read_to_first_result(worker: Worker, response: aiohttp.ClientResponse) -> Answer:
+    stream, held, first = Stream(response), b"", None
+    while first is None and (chunk := await stream.read()):
+        held += chunk
+        first = events.first_result(chunk)
+    if first is None or first == b"[DONE]":
+        raise WorkerError(f"{worker.id} ended its stream before the first token")
+    code = _error_code(first) if first.startswith(b'{"error"') else 200
+    if code >= 500:
+        # Nothing has reached the client yet, so it can still have a real status.
+        return Answer(code, [(b"content-type", b"application/json")], first, code)
+    return Answer(200, _headers(response), held, code, stream)
+
+
+def _error_code(payload: bytes) -> int:
+    try:
+        code = int(msgspec.json.decode(payload)["error"]["code"])
+    except (ValueError, LookupError, TypeError):
+        return 500
+    return code if 400 <= code < 600 else 500

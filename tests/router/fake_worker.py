@@ -1,0 +1,269 @@
+"""A scripted worker, for the faults that a real engine cannot be made to give on demand.
+
+Its answers have the shapes of vLLM 0.32's, which `test_fidelity.py` checks against a real server.
+"""
+
+import asyncio
+import json
+import threading
+from dataclasses import dataclass
+
+import msgspec
+from aiohttp import web
+
+from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility, Descriptor
+from kvbaton.protocol.routes import DESCRIPTOR_PATH, SECRET_HEADER, TRANSFERS_PATH, secret_proof
+from kvbaton.protocol.transfer import Receipt
+
+SECRET = b"the deployment's secret"
+MODEL = "fake-model"
+WORDS = ["Grüße", " aus", " 東京", " 🙂"]
+TEXT = "".join(WORDS)
+PROMPT_TOKENS = 300
+DONE = b"data: [DONE]\n\n"
+COMPATIBILITY = Compatibility(PROTOCOL_VERSION, MODEL, "geometry", "settings", "weights")
+
+
+def descriptor(role, **changes):
+    fields = {
+        "boot_id": f"{role}-boot",
+        "compatibility": COMPATIBILITY,
+        "endpoints": ("tcp://127.0.0.1:1",),
+        "runs_whole": True,
+        "node": "node-a",
+        "tensor_parallel": 1,
+        "transport": "tcp",
+        "kernels": "cpu",
+        "dtype": "float32",
+        "block_size": 128,
+        "max_model_len": 4096,
+        "vocab_size": 1000,
+    }
+    return Descriptor(role, **fields | changes)
+
+
+def error(code, message):
+    kind = "InternalServerError" if code >= 500 else "BadRequestError"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def event(payload):
+    return b"data: " + json.dumps(payload, ensure_ascii=False, separators=(",", ":")).encode() + b"\n\n"
+
+
+def usage(generated, **more):
+    counts = {"prompt_tokens": PROMPT_TOKENS, "total_tokens": PROMPT_TOKENS + generated}
+    return counts | {"completion_tokens": generated} | more
+
+
+def chunks(chat, body, cached):
+    """The events of a good stream, less `DONE`."""
+    kind = "chat.completion.chunk" if chat else "text_completion"
+    head = {"id": "cmpl-1", "object": kind, "created": 1, "model": MODEL}
+    options = body.get("stream_options") or {}
+    said = [{"delta": {"content": word}} if chat else {"text": word} for word in WORDS]
+    opening = [{"delta": {"role": "assistant", "content": ""}}] if chat else []
+    for count, choice in enumerate(opening + said, start=1 - len(opening)):
+        finish = "length" if count == len(WORDS) else None
+        chunk = head | {"choices": [{"index": 0, **choice, "logprobs": None, "finish_reason": finish}]}
+        yield event(chunk | ({"usage": usage(count)} if options.get("continuous_usage_stats") else {}))
+    if options.get("include_usage"):
+        details = {} if cached is None else {"prompt_tokens_details": {"cached_tokens": cached}}
+        yield event(head | {"choices": [], "usage": usage(len(WORDS), **details)})
+
+
+def completion(chat, body, cached, top_logprobs=None):
+    words = WORDS[: body.get("max_tokens")]
+    text = "".join(words)
+    said = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
+    logprobs = {"top_logprobs": [top_logprobs]} if body.get("logprobs") else None
+    details = None if cached is None else {"cached_tokens": cached, "multimodal_tokens": None}
+    return {
+        "id": "cmpl-1",
+        "object": "chat.completion" if chat else "text_completion",
+        "created": 1,
+        "model": MODEL,
+        "choices": [{"index": 0, **said, "logprobs": logprobs, "finish_reason": "length"}],
+        "usage": usage(len(words), prompt_tokens_details=details),
+        "kv_transfer_params": body.get("kv_transfer_params"),  # a connector may return any
+    }
+
+
+@dataclass
+class Call:
+    """One completion request, as a worker saw it."""
+
+    worker: "FakeWorker"
+    request: web.Request
+    raw: bytes
+    cancelled: bool = False
+
+    @property
+    def body(self):
+        return json.loads(self.raw)
+
+    @property
+    def params(self):
+        return self.body.get("kv_transfer_params")
+
+    @property
+    def chat(self):
+        return "chat" in self.request.path
+
+    def events(self):
+        return list(chunks(self.chat, self.body, self.worker.cached))
+
+    async def open_stream(self, *pieces):
+        response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
+        await response.prepare(self.request)
+        for piece in pieces:
+            await response.write(piece)
+        return response
+
+
+class FakeWorker:
+    """Answers each request with the next behaviour in `script`, and after those, normally."""
+
+    def __init__(self, role, secret=SECRET, **changes):
+        self.descriptor = descriptor(role, **changes)
+        self.secret = secret
+        self.script = []
+        self.calls = []
+        self.released = []
+        self.receipts = {}
+        self.receipt = Receipt(None, 530, 1000, 0.5, error_energy=1.0, signal_energy=10_000.0)
+        self.cached = 128 if role == "prefill" else PROMPT_TOKENS - 1
+        self.top_logprobs = {f"token_id:{token}": -1.0 - token / 4 for token in range(20)}
+        self.polls = 0
+        self.loading = False
+        self.control_hangs = False  # the descriptor and the release
+        self.proceed = threading.Event()
+
+    async def start(self):
+        app = web.Application(client_max_size=2**26)
+        app.router.add_post("/v1/completions", self._generate)
+        app.router.add_post("/v1/chat/completions", self._generate)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get(DESCRIPTOR_PATH, self._describe)
+        app.router.add_route("*", TRANSFERS_PATH + "{id}", self._transfer)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=512).start()
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+
+    async def stop(self):
+        await self._runner.cleanup()
+
+    async def held(self):
+        """Until the test lets it proceed."""
+        while not self.proceed.is_set():
+            await asyncio.sleep(0.01)
+
+    async def _generate(self, request):
+        call = Call(self, request, await request.read())
+        self.calls.append(call)
+        try:
+            return await (self.script.pop(0) if self.script else answer)(call)
+        except asyncio.CancelledError:
+            call.cancelled = True
+            raise
+
+    async def _models(self, _):
+        return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model"}]})
+
+    async def _describe(self, request):
+        self.polls += 1
+        await self._admit(request)
+        return web.Response(status=503) if self.loading else _encoded(self.descriptor)
+
+    async def _transfer(self, request):
+        transfer_id = request.match_info["id"]
+        if request.method == "DELETE":
+            await self._admit(request, lambda: self.released.append(transfer_id))
+            return web.Response(status=204)
+        await self._admit(request)
+        receipt = self.receipts.get(transfer_id)
+        return _encoded(receipt) if receipt else web.Response(status=404)
+
+    async def _admit(self, request, note=lambda: None):
+        if request.headers.get(SECRET_HEADER) != secret_proof(self.secret):
+            raise web.HTTPForbidden
+        note()
+        if self.control_hangs:
+            await self.held()
+
+
+def _encoded(struct):
+    return web.Response(body=msgspec.json.encode(struct), content_type="application/json")
+
+
+# Behaviours.
+
+
+async def answer(call):
+    worker = call.worker
+    if call.params and call.params.get("do_remote_prefill"):
+        worker.receipts[call.params["transfer_id"]] = worker.receipt
+    if call.body.get("stream"):
+        return await call.open_stream(*call.events(), DONE)
+    headers = {"x-request-id": call.request.headers.get("x-request-id", "none"), "x-internal": "1"}
+    document = completion(call.chat, call.body, worker.cached, worker.top_logprobs)
+    return web.json_response(document, headers=headers)
+
+
+async def wait(call):
+    await call.worker.held()
+    return await answer(call)
+
+
+async def hang_up(call):
+    call.request.transport.abort()
+    return web.Response()
+
+
+def reply(status, message, **headers):
+    async def behaviour(call):
+        text = message(call) if callable(message) else message
+        return web.json_response(error(status, text), status=status, headers=headers)
+
+    return behaviour
+
+
+def fail_transfer(cause):
+    """What vLLM makes of `finish_reason: error`."""
+
+    async def behaviour(call):
+        transfer_id = call.params["transfer_id"]
+        call.worker.receipts[transfer_id] = Receipt(failure=cause.format(**call.params))
+        if not call.body.get("stream"):
+            return await reply(500, "Internal server error")(call)
+        response = await call.open_stream(b": keep-alive\n\n", *call.events()[: call.chat])
+        await asyncio.sleep(0.02)  # so that the error comes in a read of its own
+        await response.write(event(error(500, "Internal server error")) + DONE)
+        return response
+
+    return behaviour
+
+
+def stream(*pieces):
+    async def behaviour(call):
+        return await call.open_stream(*pieces)
+
+    return behaviour
+
+
+def pause_stream(then):
+    """Send the first token, wait for the test, and `then(call, response, the remaining events)`."""
+
+    async def behaviour(call):
+        events, sent = call.events(), 1 + call.chat
+        response = await call.open_stream(*events[:sent])
+        await call.worker.held()
+        await then(call, response, events[sent:])
+        return response
+
+    return behaviour
+
+
+async def finish(call, response, rest):
+    await response.write(b"".join(rest) + DONE)

@@ -1,0 +1,111 @@
+"""A real router in front of fake workers, on real sockets, run by a loop on another thread."""
+
+import asyncio
+import http.client
+import json
+import socket
+import time
+from contextlib import AsyncExitStack
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvbaton.router.config import RouterConfig
+from kvbaton.router.server import serving
+from tests.router.fake_worker import MODEL, SECRET
+
+MESSAGES = [{"role": "user", "content": "Hello"}]
+
+
+def eventually(condition):
+    """The deadline only turns a hang into a failure."""
+    deadline = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def counts(metrics_text, name):
+    """One of the router's metrics, as {the label beside model_name: value}, without the zeros."""
+    return {
+        next(value for label, value in sample.labels.items() if label != "model_name"): sample.value
+        for family in text_string_to_metric_families(metrics_text)
+        for sample in family.samples
+        if family.name == f"kvbaton_router_{name}" and sample.value
+    }
+
+
+class Rig:
+    def __init__(self, loop, prefills, decodes, **settings):
+        self.loop, self.prefills, self.decodes = loop, prefills, decodes
+        self.workers = [*prefills, *decodes]
+        self.prefill, self.decode = next(iter(prefills), None), next(iter(decodes), None)
+        self._router = AsyncExitStack()
+        self.run(self._start(settings))
+        key = settings.get("api_key") or "unused"
+        # There is no TLS here, and loading the certificates takes longer than most of these tests.
+        self.http = httpx.Client(base_url=self.url, headers={"authorization": f"Bearer {key}"}, verify=False)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=key,
+            max_retries=0,
+            timeout=10,
+            http_client=openai.DefaultHttpxClient(verify=False),
+        )
+
+    async def _start(self, settings):
+        for worker in self.workers:
+            await worker.start()
+        sock = socket.create_server(("127.0.0.1", 0))
+        self.port = sock.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        urls = [tuple(worker.url for worker in role) for role in (self.prefills, self.decodes)]
+        await self._router.enter_async_context(serving(RouterConfig(*urls, secret=SECRET, **settings), sock))
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(timeout=20)
+
+    def stop_router(self):
+        self.run(self._router.aclose())
+
+    def close(self):
+        self.client.close()
+        self.http.close()
+        self.stop_router()
+        for worker in self.workers:
+            self.run(worker.stop())
+
+    def fleet(self, column):
+        return [row[column] for row in self.http.get("/fleet").json()["workers"]]
+
+    def counts(self, name):
+        return counts(self.http.get("/metrics").text, name)
+
+    def idle(self):
+        return not any(self.fleet("inflight"))
+
+    def create(self, chat=False, **fields):
+        if chat:
+            return self.client.chat.completions.create(model=MODEL, messages=MESSAGES, **fields)
+        return self.client.completions.create(model=MODEL, **{"prompt": "Hello"} | fields)
+
+    def text(self, chat=False, stream=False, **fields):
+        result = self.create(chat, stream=stream, **fields)
+        if not stream:
+            return result.choices[0].message.content if chat else result.choices[0].text
+        choices = [choice for chunk in result for choice in chunk.choices]
+        return "".join(choice.delta.content if chat else choice.text for choice in choices)
+
+    def post(self, content, path="/v1/completions", **headers):
+        return self.http.post(path, content=content, headers={"content-type": "application/json", **headers})
+
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)
+
+    def begin(self, **fields):
+        """Send a request, and leave its connection to the caller."""
+        connection = self.connect()
+        body = json.dumps({"prompt": "Hello"} | fields)
+        connection.request("POST", "/v1/completions", body, {"content-type": "application/json"})
+        return connection
