@@ -46,7 +46,9 @@ class ReferenceKernels:
                 heads[_index(pages, blocks, run.start, run.stop)] = 0
             for group, tiles in _groups(pages, run, wire):
                 rows = _decode(pages, group, tiles, heads.dtype)
-                heads[_index(pages, blocks, group.start, group.stop)] = rows.unflatten(2, heads.shape[4:])
+                heads[_index(pages, blocks, group.start, group.stop)] = torch.unflatten(
+                    rows, 2, heads.shape[4:]
+                )
 
 
 def read_rows(pages: Pages, blocks: Blocks, head: int, heads: int, start: int, stop: int) -> torch.Tensor:

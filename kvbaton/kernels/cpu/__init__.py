@@ -1,0 +1,10 @@
+"""The kernels that serve on a CPU.
+
+From the outside in: `kernels` turns tensors into addresses, `frames` walks runs and tiles in Numba, and
+`moves` and `quantize` are the vector loops, written with `simd` and `floats`.
+"""
+
+from kvbaton.kernels.cpu.compiled import precompile
+from kvbaton.kernels.cpu.kernels import CpuKernels
+
+__all__ = ["CpuKernels", "precompile"]

@@ -1,0 +1,174 @@
+"""Properties of pack and unpack over random caches, layouts and runs."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvbaton.kernels.cpu import CpuKernels, precompile
+from kvbaton.kernels.reference import ReferenceKernels, read_rows, squared_error
+from kvbaton.kernels.wire import DTYPES, GROUP, MIN_SCALE, Encoding
+from tests.kernels.caches import KEYS, LAYOUTS, VALUES, Cache, frame, run, same_bits
+
+
+def quick(examples):
+    return settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compiled():
+    precompile()
+
+
+@dataclass
+class Case:
+    """Tokens [start, stop) of some heads go from one cache to another. Scales cover `extent`."""
+
+    shape: tuple[int, int, int]
+    heads: tuple[int, int]
+    span: tuple[int, int]
+    extent: tuple[int, int]
+    dtypes: tuple[torch.dtype, torch.dtype]
+    sides: tuple[dict, dict]
+    seed: int
+
+    def rows(self):
+        """Ordinary values, among which some channels and some tokens are awkward."""
+        generator = torch.Generator().manual_seed(self.seed)
+        rows = torch.randn(2, *self.shape, generator=generator, dtype=torch.float64)
+        largest = min(torch.finfo(dtype).max for dtype in self.dtypes)
+        largest = min(largest, 65280) if torch.float16 in self.dtypes else largest
+        tiny = torch.finfo(self.dtypes[0]).tiny
+        for plane, axis in ((KEYS, 2), (VALUES, 0)):
+            lines = rows[plane].movedim(axis, 0)
+            kinds = torch.randint(16, (len(lines),), generator=generator)
+            lines[kinds == 0] *= 0  # of both signs
+            lines[kinds == 1] = -3.25
+            lines[kinds == 2] *= tiny / 16
+            lines[kinds == 3] *= largest / 2
+            lines[kinds == 4] += 1000
+            lines[kinds == 5] **= 9
+            lines[kinds == 6] = -lines[kinds == 6].abs()
+        return rows.clamp(-largest, largest).to(self.dtypes[0])
+
+    def source(self):
+        return Cache.holding(self.rows(), **self.sides[0])
+
+    def target(self):
+        return Cache.empty(*self.shape, dtype=self.dtypes[1], **self.sides[1])
+
+    def runs(self, encoding, span=None, heads=None):
+        options = {"heads": heads or self.heads, "extent": self.extent, "dtype": self.dtypes[1]}
+        return [run(plane, *(span or self.span), encoding, **options) for plane in (KEYS, VALUES)]
+
+    def sent(self, cache, plane):
+        return read_rows(
+            cache.planes[plane], cache.blocks, self.heads[0], len(range(*self.heads)), *self.span
+        )
+
+
+@st.composite
+def cases(draw):
+    width = draw(st.sampled_from([64, 128, 32, 80, 96, 256, 4, 20]))
+    layouts = ["vec", "amx", *LAYOUTS] if width % 16 == 0 else ["vec", "swapped", "odd"]
+    sides = st.fixed_dictionaries(
+        {
+            "layout": st.sampled_from(layouts),
+            "block_size": st.sampled_from([128, 128, 16, 32, 64, 96, 256]),
+            "seed": st.integers(0, 9),
+        }
+    )
+    positions = st.integers(0, 400) | st.sampled_from([0, 4, 127, 128, 129, 256, 384])
+    first, start, stop, last = sorted(draw(st.tuples(*[positions] * 4)))
+    head = draw(st.integers(0, 2))
+    return Case(
+        shape=(last + 1, 3, width),
+        heads=(head, draw(st.integers(head + 1, 3))),
+        span=(start, stop + 1),
+        extent=(first, last + 1),
+        dtypes=draw(st.tuples(st.sampled_from(DTYPES), st.sampled_from(DTYPES))),
+        sides=(draw(sides), draw(sides)),
+        seed=draw(st.integers(0, 999)),
+    )
+
+
+def hand_over(kernels, case, runs):
+    source, target = case.source(), case.target()
+    runs, wire = frame(source, runs)
+    assert kernels(source.planes).pack(runs, source.blocks, wire)
+    kernels(target.planes).unpack(runs, target.blocks, wire)
+    return source, target, runs, wire
+
+
+@quick(400)
+@given(cases(), st.sampled_from([Encoding.C8, *Encoding]))
+def test_tuned_kernels_match_the_reference_bit_for_bit(case, encoding):
+    _, expected, _, expected_wire = hand_over(ReferenceKernels, case, case.runs(encoding))
+    _, target, _, wire = hand_over(CpuKernels, case, case.runs(encoding))
+    assert torch.equal(wire, expected_wire)
+    assert same_bits(target.storage, expected.storage)
+
+
+@quick(60)
+@given(cases())
+def test_raw_rows_arrive_rounded_to_the_receivers_dtype_and_otherwise_exact(case):
+    source, target, _, _ = hand_over(CpuKernels, case, case.runs(Encoding.RAW))
+    for plane in (KEYS, VALUES):
+        assert same_bits(case.sent(target, plane), case.sent(source, plane).to(case.dtypes[1]))
+
+
+@quick(120)
+@given(cases())
+def test_c8_error_is_within_half_a_step_plus_rounding(case):
+    source, target, _, _ = hand_over(CpuKernels, case, case.runs(Encoding.C8))
+    rows = case.rows().double()[:, :, slice(*case.heads)]
+    reach, peak = torch.zeros_like(rows), torch.zeros_like(rows)
+    reach[VALUES] = peak[VALUES] = rows[VALUES].abs().amax(2, keepdim=True)
+    for first in range(case.span[0] // GROUP * GROUP, case.span[1], GROUP):
+        group = slice(max(first, case.extent[0]), min(first + GROUP, case.extent[1]))
+        reach[KEYS, group] = (rows[KEYS, group].amax(0) - rows[KEYS, group].amin(0)) / 2
+        peak[KEYS, group] = rows[KEYS, group].abs().amax(0)
+    bound = ((reach / 127).clamp(min=MIN_SCALE) / 2 + peak * 2**-21)[:, slice(*case.span)]
+    receiver = torch.finfo(case.dtypes[1])
+    for plane in (KEYS, VALUES):
+        got = case.sent(target, plane).double()
+        rounding = got.abs().clamp(min=receiver.tiny) * receiver.eps / 2
+        assert got.isfinite().all()
+        assert ((got - case.sent(source, plane)).abs() <= bound[plane] + rounding).all()
+
+
+@quick(90)
+@given(cases(), st.sampled_from(Encoding))
+def test_unpack_fills_its_rows_and_touches_no_other(case, encoding):
+    _, target, _, _ = hand_over(CpuKernels, case, case.runs(encoding))
+    written = torch.stack([case.sent(target, plane) for plane in (KEYS, VALUES)])
+    assert written.isfinite().all()
+    assert int((~target.storage.isnan()).sum()) == written.numel()
+    assert encoding != Encoding.ZERO or not written.any()
+
+
+@quick(60)
+@given(cases(), st.data())
+def test_values_do_not_depend_on_how_tokens_and_heads_are_split(case, data):
+    token, head = data.draw(st.integers(*case.span)), data.draw(st.integers(*case.heads))
+    parts = [
+        part
+        for span in ((case.span[0], token), (token, case.span[1]))
+        for heads in ((case.heads[0], head), (head, case.heads[1]))
+        for part in case.runs(Encoding.C8, span, heads)
+    ]
+    whole = hand_over(CpuKernels, case, case.runs(Encoding.C8))[1]
+    assert same_bits(hand_over(CpuKernels, case, parts)[1].storage, whole.storage)
+
+
+@quick(30)
+@given(cases(), st.sampled_from([Encoding.RAW, Encoding.C8]))
+def test_squared_error_is_what_the_receiver_sees(case, encoding):
+    source, target, runs, wire = hand_over(CpuKernels, case, case.runs(encoding))
+    sent, got = (
+        torch.stack([case.sent(side, at).double() for at in (KEYS, VALUES)]) for side in (source, target)
+    )
+    expected = (float((got - sent).square().sum()), float(sent.square().sum()))
+    assert squared_error(source.planes, runs, source.blocks, wire) == pytest.approx(expected, rel=1e-9, abs=0)
