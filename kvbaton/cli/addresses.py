@@ -1,0 +1,61 @@
+"""Listening sockets, and the URLs that reach them."""
+
+import errno
+import socket
+from urllib.parse import urlsplit
+
+from kvbaton.errors import KvbatonError
+
+LOOPBACK = "127.0.0.1"
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Bind without listening, to a free port if `port` is 0.
+
+    The kernel then gives the port to nobody by chance, yet an engine, which binds with SO_REUSEADDR many
+    seconds later, can still take it.
+    """
+    try:
+        # IPv4 first: `localhost` names both, and more clients can reach that one.
+        family, kind, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        bound = socket.socket(family, kind)
+    except (OSError, UnicodeError):
+        raise _foreign(host) from None
+    try:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except OSError as error:
+        bound.close()
+        if error.errno == errno.EADDRINUSE:
+            raise KvbatonError(f"port {port} is in use: stop what holds it, or give another --port") from None
+        if error.errno == errno.EACCES:
+            raise KvbatonError(f"port {port} needs root: give a --port above 1023") from None
+        raise _foreign(host) from None
+    return bound
+
+
+def _foreign(host: str) -> KvbatonError:
+    return KvbatonError(f"{host!r} is not an address of this machine: give --host one that is, or 0.0.0.0")
+
+
+def address_of(bound: socket.socket) -> tuple[str, int]:
+    host, port = bound.getsockname()[:2]
+    return host, port
+
+
+def url_of(bound: socket.socket) -> str:
+    """How this machine reaches the socket."""
+    host, port = address_of(bound)
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def worker_url(text: str) -> str:
+    """A worker's URL as the user typed it, where the scheme may be left out."""
+    try:
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.path.strip("/"):
+            return f"{url.scheme}://{url.netloc}"
+    except ValueError:
+        pass
+    raise KvbatonError(f"{text!r} is not a worker's URL: write http://HOST:PORT, one for each flag")

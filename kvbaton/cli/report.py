@@ -1,0 +1,97 @@
+"""What the commands print. Users' text never passes through rich's markup."""
+
+import json
+import logging
+import shlex
+import sys
+import time
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from kvbaton.protocol.probe import ProbeResult
+
+API_KEY_VARIABLE = "KVBATON_API_KEY"
+READY = "ready"
+
+
+def say(line: str) -> None:
+    print(line, flush=True)
+
+
+def complain(level: str, message: str) -> None:
+    """Always one line, and with no control characters, whatever the message quotes."""
+    line = "".join(each if each.isprintable() else " " for each in message)
+    print(f"kvbaton: {level}: {line}", file=sys.stderr, flush=True)
+
+
+def send_log_to(handler: logging.Handler) -> None:
+    """This process's own log, which is the router's."""
+    logging.basicConfig(handlers=[handler], format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("kvbaton").setLevel(logging.INFO)
+
+
+class Loading:
+    """Each worker's stage: a live table on a terminal, and elsewhere a line for each change."""
+
+    def __init__(self, workers: Iterable[str]) -> None:
+        console = Console()
+        self._live = console.is_terminal and not console.is_dumb_terminal
+        self._table = Progress(
+            SpinnerColumn(finished_text="[green]+"),
+            TextColumn("{task.description}", markup=False),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[stage]}", markup=False),
+            console=console,
+            refresh_per_second=4,
+        )
+        self._rows = {worker: self._table.add_task(worker, total=1, stage="") for worker in workers}
+        self._stages: dict[str, str] = {}
+        self._began = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._table.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if self._live:
+            self._table.stop()
+
+    def show(self, worker: str, stage: str) -> None:
+        if self._stages.get(worker) == stage:
+            return
+        self._stages[worker] = stage
+        self._table.update(self._rows[worker], stage=stage, completed=stage == READY)
+        if not self._live:
+            say(f"{time.monotonic() - self._began:4.0f} s  {worker}: {stage}")
+
+
+def hand_over(probe: ProbeResult) -> str:
+    figures = [f"{probe.tokens} tokens as {probe.codec} over {probe.transport}"]
+    if probe.wire_bytes and probe.raw_bytes:
+        share = probe.wire_bytes / probe.raw_bytes
+        figures.append(f"{probe.wire_bytes:,} bytes ({share:.2f} of the raw cache)")
+    if probe.bytes_per_second is not None:
+        figures.append(f"{probe.bytes_per_second / 1e6:,.1f} MB/s")
+    if probe.codec_error is not None:
+        figures.append(f"codec error {probe.codec_error:.2%}")
+    if probe.logprob_gap is not None:
+        figures.append(f"logprob gap {probe.logprob_gap:.2g}")
+    return f"Hand-over {probe.prefill} -> {probe.decode} passed: {', '.join(figures)}"
+
+
+def curl_line(url: str, model: str, *, chat: bool, keyed: bool) -> str:
+    """A request to paste into a shell. It names the key's variable, since output ends up in logs."""
+    question = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    body = {
+        "model": model,
+        **(question if chat else {"prompt": "The capital of France is"}),
+        "max_tokens": 32,
+    }
+    target = url + ("/v1/chat/completions" if chat else "/v1/completions")
+    words = shlex.join(["curl", target, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
+    return words + (f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if keyed else "")

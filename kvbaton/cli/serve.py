@@ -1,0 +1,153 @@
+"""The whole system on this machine: engines as children, and the router in this process."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import socket
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from kvbaton.cli import report
+from kvbaton.cli.addresses import LOOPBACK, address_of, reserve, url_of
+from kvbaton.cli.engine import command
+from kvbaton.cli.lifetime import first_of, run_until_stopped
+from kvbaton.cli.machine import this_machine
+from kvbaton.cli.preflight import preflight
+from kvbaton.cli.worker import Worker, running
+from kvbaton.errors import KvbatonError
+from kvbaton.protocol.descriptor import Role
+from kvbaton.protocol.probe import ProbeResult
+from kvbaton.protocol.routes import SECRET_VARIABLE
+from kvbaton.router.config import RouterConfig
+from kvbaton.router.server import serving
+from kvbaton.spec.deployment import Spec
+from kvbaton.spec.launch import Launch, launch
+
+_ROLES: tuple[Role, ...] = ("prefill", "decode")
+_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class _Engine:
+    id: str  # as the router will name it
+    role: Role
+    url: str
+    launch: Launch
+
+
+def serve(spec: Spec, *, host: str, port: int, api_key: str | None) -> None:
+    with contextlib.ExitStack() as sockets:
+        front = sockets.enter_context(reserve(host, port))
+        front.listen()  # claims the port now, so that a second `serve` is refused at once
+        engines = _plan(spec, sockets)
+        preflight(spec, _ROLES)
+        run_until_stopped(_supervise(spec, engines, front, api_key))
+
+
+def _plan(spec: Spec, sockets: contextlib.ExitStack) -> list[_Engine]:
+    machine = this_machine(sum(each.replicas * each.tensor_parallel for each in (spec.prefill, spec.decode)))
+    engines = []
+    for role in _ROLES:
+        for index in range(spec.workers(role).replicas):
+            bound = sockets.enter_context(reserve(LOOPBACK, 0))
+            plan = launch(spec, role, host=LOOPBACK, port=address_of(bound)[1], machine=machine)
+            engines.append(_Engine(f"{role}-{index}", role, url_of(bound), plan))
+    return engines
+
+
+async def _supervise(spec: Spec, engines: list[_Engine], front: socket.socket, api_key: str | None) -> None:
+    secret = secrets.token_hex(32)
+    config = RouterConfig(
+        prefill=tuple(engine.url for engine in engines if engine.role == "prefill"),
+        decode=tuple(engine.url for engine in engines if engine.role == "decode"),
+        codec=spec.kv_transfer.codec,
+        split=spec.router.split,
+        api_key=api_key,
+        secret=secret.encode(),
+    )
+    folder = Path(tempfile.mkdtemp(prefix="kvbaton-"))
+    logs = {engine.id: folder / f"{engine.id}.log" for engine in engines}
+    logs["router"] = folder / "router.log"
+    report.send_log_to(logging.FileHandler(logs["router"]))
+    report.say("\n  ".join([f"Loading {spec.model}. Logs:", *map(str, logs.values())]))
+
+    async with contextlib.AsyncExitStack() as stack:
+        workers: dict[str, Worker] = {}
+        for engine in engines:
+            argv, env = command(engine.launch)
+            log = stack.enter_context(logs[engine.id].open("wb"))
+            workers[engine.id] = await stack.enter_async_context(
+                running(argv, {**env, SECRET_VARIABLE: secret}, log)
+            )
+        for worker in workers.values():
+            stack.callback(worker.stop)  # all together, before any is waited for
+        url = url_of(front)
+        await stack.enter_async_context(serving(config, front))
+        await first_of(
+            _open(url, config, workers, folder),
+            *(_watch(name, worker, logs[name]) for name, worker in workers.items()),
+        )
+
+
+async def _watch(name: str, worker: Worker, log: Path) -> None:
+    raise KvbatonError(f"{name} stopped: {await worker.ended()} (its log: {log})")
+
+
+async def _open(url: str, config: RouterConfig, workers: Mapping[str, Worker], logs: Path) -> None:
+    """Wait for the workers, prove the hand-over, tell the user, and stay."""
+    headers = {"Authorization": f"Bearer {config.api_key}"} if config.api_key else {}
+    # The router bounds a probe's time itself.
+    async with aiohttp.ClientSession(url, headers=headers, timeout=aiohttp.ClientTimeout()) as router:
+        await _wait_until_ready(router, workers, logs)
+        for prefill, decode in _covering_pairs(len(config.prefill), len(config.decode)):
+            probe = await _probe(router, prefill, decode)
+            if probe.verdict != "pass":
+                raise KvbatonError(
+                    f"the hand-over {prefill} -> {decode} failed: {probe.reason} (logs: {logs})"
+                )
+            report.say(report.hand_over(probe))
+        async with router.get("/v1/models") as response:
+            model = (await response.json())["data"][0]["id"]
+    chat = await _can_chat(config.decode[0], model)
+    report.say(f"Serving {model} at {url}/v1 until Ctrl-C. Try it:")
+    report.say(report.curl_line(url, model, chat=chat, keyed=bool(config.api_key)))
+    await asyncio.Future()
+
+
+async def _wait_until_ready(router: aiohttp.ClientSession, workers: Mapping[str, Worker], logs: Path) -> None:
+    with report.Loading(workers) as loading:
+        while True:
+            async with router.get("/fleet") as response:
+                states = {each["id"]: each["state"] for each in (await response.json())["workers"]}
+            for name, state in states.items():
+                if state == "misconfigured":
+                    raise KvbatonError(f"the router cannot use {name}: {logs}/router.log says why")
+                loading.show(name, state if state == report.READY else workers[name].stage)
+            if set(states.values()) == {report.READY}:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _covering_pairs(prefill: int, decode: int) -> Sequence[tuple[str, str]]:
+    """The fewest pairs in which every worker takes part."""
+    return [(f"prefill-{n % prefill}", f"decode-{n % decode}") for n in range(max(prefill, decode))]
+
+
+async def _probe(router: aiohttp.ClientSession, prefill: str, decode: str) -> ProbeResult:
+    async with router.post("/probe", json={"prefill": prefill, "decode": decode}) as response:
+        if not response.ok:
+            raise KvbatonError(f"the probe {prefill} -> {decode} could not run: {await response.text()}")
+        return msgspec.json.decode(await response.read(), type=ProbeResult)
+
+
+async def _can_chat(worker_url: str, model: str) -> bool:
+    """A base model has no chat template, so the request that we suggest must be a completion."""
+    body = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
+    async with aiohttp.request("POST", f"{worker_url}/tokenize", json=body) as response:
+        return response.ok

@@ -1,0 +1,69 @@
+"""One engine as a child of this process: started under the guard, listened to, and always ended."""
+
+import asyncio
+import contextlib
+import sys
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import BinaryIO
+
+from kvbaton.cli import engine_log, guard
+
+# A fault logged longer ago than this was survived, so it is not why the engine died.
+_RECENT_SECONDS = 30.0
+_RECENT_LINES = 5000
+_MAX_LINE_BYTES = 16384
+
+
+class Worker:
+    def __init__(self, process: asyncio.subprocess.Process, log: BinaryIO) -> None:
+        self.stage = engine_log.FIRST_STAGE
+        self._process = process
+        self._log = log
+        self._lines: deque[tuple[float, str]] = deque(maxlen=_RECENT_LINES)
+        self._listening = asyncio.create_task(self._listen())
+
+    async def ended(self) -> str:
+        """Wait until all of the engine's processes are gone, and say why it ended."""
+        await asyncio.shield(self._listening)
+        status = await self._process.wait()
+        since = time.monotonic() - _RECENT_SECONDS
+        lines = [line for when, line in self._lines if when >= since]
+        return engine_log.root_cause(lines, 128 - status if status < 0 else status)
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+
+    async def _listen(self) -> None:
+        assert self._process.stdout
+        unfinished = b""
+        while chunk := await self._process.stdout.read(65536):
+            # Keep reading when the disk is full or the terminal is gone, or the engine would block.
+            with contextlib.suppress(OSError):
+                self._log.write(chunk)
+                self._log.flush()
+            *lines, unfinished = (unfinished[-_MAX_LINE_BYTES:] + chunk).split(b"\n")
+            for line in lines:
+                text = line[:_MAX_LINE_BYTES].decode(errors="replace")
+                self._lines.append((time.monotonic(), text))
+                self.stage = engine_log.next_stage(self.stage, text)
+
+
+@contextlib.asynccontextmanager
+async def running(argv: Sequence[str], env: Mapping[str, str], log: BinaryIO) -> AsyncIterator[Worker]:
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-I", "-S", guard.__file__, *argv),
+        env=dict(env),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        start_new_session=True,  # the terminal's signals come to us alone, and we stop things in order
+    )
+    worker = Worker(process, log)
+    try:
+        yield worker
+    finally:
+        worker.stop()
+        await worker.ended()

@@ -1,0 +1,65 @@
+"""What a model's config.json already rules out. The engine judges the rest, once it has loaded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kvbaton.errors import KvbatonError
+from kvbaton.protocol.descriptor import Role
+from kvbaton.spec.deployment import Spec
+from kvbaton.spec.flags import has_flag
+
+_RECURRENT = "recurrent state"
+_SLIDING = "sliding-window attention"
+_LAYER_KINDS = {
+    "conv": _RECURRENT,
+    "linear_attention": _RECURRENT,
+    "mamba": _RECURRENT,
+    "sliding_attention": _SLIDING,
+}
+
+
+def check_fit(spec: Spec, role: Role, config: Mapping[str, Any]) -> None:
+    args = spec.args_of(role)
+    if has_flag(args, "--hf-overrides"):
+        return  # the engine will run another config than this one
+    if isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
+
+    kinds = _unsupported_caches(config)
+    if has_flag(args, "--disable-sliding-window"):
+        kinds.discard(_SLIDING)
+    if kinds:
+        raise KvbatonError(
+            f"{spec.model} uses {' and '.join(sorted(kinds))}, which kvbaton cannot hand over yet: "
+            "choose a model with dense or grouped-query attention"
+        )
+
+    heads = _count(config, "num_attention_heads") or _count(config, "n_head")
+    if heads is None:
+        return
+    kv_heads = _count(config, "num_key_value_heads") or heads
+    size = spec.workers(role).tensor_parallel
+    if size not in (sizes := _tensor_parallel_sizes(heads, kv_heads)):
+        raise KvbatonError(
+            f"{role} TP {size} does not fit the {heads} attention heads and {kv_heads} KV heads of "
+            f"{spec.model}: use one of {', '.join(map(str, sizes))}"
+        )
+
+
+def _tensor_parallel_sizes(heads: int, kv_heads: int) -> list[int]:
+    """Ranks share out the attention heads evenly, and either share out or replicate the KV heads evenly."""
+    divisors = (size for size in range(1, heads + 1) if heads % size == 0)
+    return [size for size in divisors if kv_heads % size == 0 or size % kv_heads == 0]
+
+
+def _unsupported_caches(config: Mapping[str, Any]) -> set[str]:
+    layers = config.get("layer_types")
+    kinds = {kind for name, kind in _LAYER_KINDS.items() if isinstance(layers, list) and name in layers}
+    if config.get("kv_lora_rank"):
+        kinds.add("multi-head latent attention (MLA)")
+    return kinds
+
+
+def _count(config: Mapping[str, Any], key: str) -> int | None:
+    value = config.get(key)
+    return value if isinstance(value, int) and value > 0 else None
