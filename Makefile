@@ -1,0 +1,34 @@
+BIN := .venv/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# Further flags for the command behind a target, such as: make serve ARGS='--prefill-tp 3'
+ARGS ?=
+
+.PHONY: help setup serve test test-all lint bench pins
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-9s %s\n", $$1, $$2}' Makefile
+
+setup: ## Build .venv, if anything has changed
+	@bash scripts/setup.sh
+
+serve: setup ## Serve a small model on port 8000
+	@exec $(BIN)/kvbaton serve '$(MODEL)' $(ARGS)
+
+test: setup ## Run all tests but the slow ones
+	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+test-all: setup ## Run all tests
+	$(BIN)/pytest $(ARGS)
+
+lint: setup ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup ## Run the benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+pins: ## Bring requirements.txt in line with pyproject.toml; ARGS=--upgrade moves every version
+	@bash scripts/pins.sh $(ARGS)
