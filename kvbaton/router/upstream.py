@@ -24,6 +24,7 @@ _SHORT_CALL = aiohttp.ClientTimeout(total=15)
 _GENERATION = aiohttp.ClientTimeout(total=None, sock_connect=15)
 _RELEASE_GRACE_SECONDS = 1.0
 
+_JSON, _EVENTS = "application/json", "text/event-stream"
 _RELAYED_HEADERS = frozenset({b"content-type", b"retry-after", b"x-request-id"})
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError)  # a TimeoutError is an OSError
 
@@ -85,10 +86,12 @@ class Upstream:
                 worker.url + request.path, data=body, headers=request.headers, allow_redirects=False
             )
             scope.callback(response.close)
-            if response.status != 200 or response.content_type != "text/event-stream":
+            if response.status >= 400 or (response.status, response.content_type) == (200, _JSON):
                 return await _read_all(response)
         except _NETWORK_ERRORS as error:
             raise WorkerError(f"{worker.id} did not answer ({type(error).__name__})") from error
+        if (response.status, response.content_type) != (200, _EVENTS):
+            raise WorkerError(f"{worker.id} answered {response.status} with no completion")
         return await _read_to_first_result(worker, response)
 
     async def call(self, method: str, url: str) -> Answer:

@@ -267,3 +267,8 @@ def pause_stream(then):
 
 async def finish(call, response, rest):
     await response.write(b"".join(rest) + DONE)
+
+
+async def page(call):
+    """As from a proxy that stands where a worker should."""
+    return web.Response(text="<html>Welcome</html>", content_type="text/html")
