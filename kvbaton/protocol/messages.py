@@ -9,7 +9,7 @@
     decode rank      -- Commit -->                             prefill scheduler
                      <-- Committed or Refusal --
 
-`Claim` and `Refusal` must keep their fields in every version: they are how two versions find that they differ.
+`Claim` and `Refusal` keep their fields in every version: they are how two versions find that they differ.
 """
 
 import hmac
@@ -22,7 +22,7 @@ from kvbaton.protocol.transfer import Codec, Receipt
 
 
 class Prompt(msgspec.Struct, frozen=True):
-    """Digests of all that a request's KV depends on, apart so that a refusal can name the one that differs."""
+    """Digests of all that a request's KV depends on, kept apart so that a refusal can name one."""
 
     tokens: str
     adapter: str
@@ -76,6 +76,8 @@ class Refusal(_Message, frozen=True):
 class Release(_Message, frozen=True):
     """Nobody will collect this transfer. Sent to prefill's scheduler, or to one of its ranks."""
 
+    reason: str
+
 
 class Fetch(_Message, frozen=True):
     decode_boot: str
@@ -123,7 +125,7 @@ class Inspect(_Message, frozen=True):
 
 
 class Report(_Message, frozen=True):
-    figures: dict[str, float]
+    figures: dict[str, int]
     receipt: Receipt | None = None  # from a decode rank
     descriptor: Descriptor | None = None  # from a scheduler, as is the next
     ranks: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""One attempt at a hand-over, as the router sees it: what it sends with each leg, and what it can ask after."""
+"""One attempt at a hand-over, as the router sees it: what goes with each leg, and how it ended."""
 
 from typing import Annotated, Literal
 

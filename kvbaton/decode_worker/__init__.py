@@ -1,0 +1,1 @@
+"""The decode side of a hand-over. Only `connector` imports vLLM."""

@@ -1,0 +1,157 @@
+"""vLLM's hooks on a decode worker, translated for `Claims` in the scheduler and `Receiver` in each rank."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorTransferResults
+from vllm.v1.request import RequestStatus
+
+from kvbaton.decode_worker.claims import Claims, Outcome
+from kvbaton.decode_worker.rank import DecodeRank
+from kvbaton.decode_worker.receiver import Load
+from kvbaton.engine.connector import Connector, RankHandshake
+from kvbaton.engine.identity import prompt_of
+from kvbaton.kv_transfer.buffer import Slots
+from kvbaton.kv_transfer.machine import Timing
+from kvbaton.kv_transfer.rank import Cache
+from kvbaton.protocol.messages import Grant, Refusal
+from kvbaton.protocol.transfer import DecodeParams
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class DecodeStep(KVConnectorMetadata):  # type: ignore[misc]
+    """From the scheduler to every rank."""
+
+    loads: list[Load] = field(default_factory=list)
+    refused: dict[str, Refusal] = field(default_factory=dict)  # by request id: to be reported as failed loads
+    cancelled: list[Refusal] = field(default_factory=list)
+
+
+class DecodeConnector(Connector):
+    worker_role = "decode"
+
+    # The scheduler's half.
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, RankHandshake]) -> None:
+        self._claims = self._start_scheduler(Claims, metadata)
+        # By request id, until the hand-over has ended. A request that is preempted later is recomputed.
+        self._open: dict[str, DecodeParams] = {}
+        self._invalid: dict[str, Refusal] = {}
+        self._cached_tokens: dict[str, int] = {}
+        self._step = DecodeStep()
+
+    def on_new_request(self, request: Any) -> None:
+        """The claim opens here, since a full scheduler never asks about its waiting requests."""
+        if not (request.kv_transfer_params or {}).get("do_remote_prefill"):
+            return
+        try:
+            params = msgspec.convert(request.kv_transfer_params, DecodeParams)
+        except msgspec.ValidationError as error:
+            self._invalid[request.request_id] = Refusal("", f"bad kv_transfer_params: {error}")
+            return
+        prompt = prompt_of(request)
+        with self._claims.locked() as claims:
+            if claims.open(params, prompt, time.monotonic()):
+                self._open[request.request_id] = params
+            else:
+                self._invalid[request.request_id] = Refusal("", "another request has used this transfer id")
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        request_id = request.request_id
+        # The last prompt token is computed here, since it gives the first token's logits.
+        missing = request.num_prompt_tokens - 1 - num_computed_tokens
+        if missing <= 0 or (request_id not in self._open and request_id not in self._invalid):
+            return 0, False
+        if request_id in self._open:
+            with self._claims.locked() as claims:
+                answer = claims.answer(self._open[request_id].transfer_id)
+            if answer is None:
+                return None, False
+            self._cached_tokens[request_id] = num_computed_tokens
+            if isinstance(answer, Grant):
+                return missing, True
+        # vLLM has one way to refuse a request that has no blocks yet: a load that fails.
+        return 1, True
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        request_id = request.request_id
+        if not num_external_tokens:
+            self._close(request_id, "dropped")
+        elif request_id in self._invalid:
+            self._step.refused[request_id] = self._invalid[request_id]
+        else:
+            params, start = self._open[request_id], self._cached_tokens[request_id]
+            with self._claims.locked() as claims:
+                answer, boot = claims.load(params.transfer_id), claims.descriptor.boot_id
+            if isinstance(answer, Refusal):
+                self._step.refused[request_id] = answer
+                return
+            table, stop = np.array(blocks.get_block_ids()[0], dtype=np.int64), start + num_external_tokens
+            load = Load(request_id, params, boot, answer, table, start, stop, request.num_prompt_tokens)
+            self._step.loads.append(load)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        """All of them, or vLLM might zero blocks while a rank unpacks into them."""
+        return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
+
+    def build_connector_meta(self, scheduler_output: Any) -> DecodeStep:
+        step, self._step = self._step, DecodeStep()
+        with self._claims.locked() as claims:
+            step.cancelled = claims.take_cancelled()
+        return step
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        # A failed load has been closed already: vLLM finishes its request before it calls this.
+        for request_id in connector_output.finished_recving or ():
+            self._close(request_id, "done")
+
+    def _finish(self, request: Any) -> bool:
+        """vLLM itself keeps the blocks of a request that is loading, until every rank has reported it."""
+        failed = request.status == RequestStatus.FINISHED_ERROR
+        self._close(request.request_id, "failed" if failed else "dropped")
+        return False
+
+    def _close(self, request_id: str, outcome: Outcome) -> None:
+        self._cached_tokens.pop(request_id, None)
+        with self._claims.locked() as claims:
+            if params := self._open.pop(request_id, None):
+                claims.close(params.transfer_id, outcome)
+            elif self._invalid.pop(request_id, None):
+                claims.count(outcome)
+
+    # Each rank's half.
+
+    def _make_rank(self, cache: Cache, host: str, transport: str, slots: Slots, timing: Timing) -> DecodeRank:
+        self._rank = DecodeRank(cache, host, transport, slots, timing)
+        return self._rank
+
+    def bind_connector_metadata(self, connector_metadata: DecodeStep) -> None:
+        """Loads begin here, before the forward pass, because `start_load_kv` may come after it."""
+        super().bind_connector_metadata(connector_metadata)
+        step = connector_metadata
+        with self._rank.locked(wake=bool(step.refused or step.cancelled)) as receiver:
+            for load in step.loads:
+                receiver.begin(load, time.monotonic())
+            for request_id, refusal in step.refused.items():
+                receiver.refuse(request_id, refusal)
+            for refusal in step.cancelled:
+                receiver.cancel(refusal)
+
+    def wait_for_save(self) -> None:
+        pass
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        results = KVConnectorTransferResults()
+        while not self._rank.endings.empty():
+            ending = self._rank.endings.get()
+            results.finished_recving.add(ending.request_id)
+            if ending.failure:
+                results.failed_recving.add(ending.request_id)
+                logger.warning("The hand-over of %r did not complete: %r", ending.request_id, ending.failure)
+        return results

@@ -1,0 +1,254 @@
+"""Decode's rank end: which frame to read next, and when a request's blocks are whole."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvbaton.kernels.wire import DTYPES, Blocks, Run
+from kvbaton.kv_transfer import codec
+from kvbaton.kv_transfer.buffer import Slots
+from kvbaton.kv_transfer.machine import Endings, Machine, Peer, Timing
+from kvbaton.kv_transfer.plan import plan
+from kvbaton.kv_transfer.planes import Shard
+from kvbaton.protocol.messages import (
+    Commit,
+    Committed,
+    Credit,
+    Fetch,
+    Format,
+    Frame,
+    Grant,
+    Message,
+    Piece,
+    Refusal,
+    Release,
+    Report,
+    Sealed,
+)
+from kvbaton.protocol.transfer import DecodeParams, Receipt
+
+
+@dataclass(frozen=True)
+class Load:
+    """The scheduler's order to every rank: fill tokens [start, stop) of `blocks`."""
+
+    request_id: str
+    params: DecodeParams
+    decode_boot: str
+    grant: Grant
+    blocks: Blocks
+    start: int
+    stop: int
+    prompt_tokens: int
+
+
+@dataclass
+class _Source:
+    """One prefill rank's part of a load."""
+
+    wanted: dict[int, Piece]  # by plane
+    missing: int  # rows (one head of one token) that are not yet in the cache
+    seen: set[int] = field(default_factory=set)
+    sealed: Sealed | None = None
+
+
+@dataclass(eq=False)
+class _Transfer:
+    load: Load
+    format: Format
+    sources: dict[Peer, _Source]
+    started: float
+    active: float
+    committing: bool = False
+    wire_bytes: int = 0
+    raw_bytes: int = 0
+    reads: int = 0  # in flight
+    wire_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Read:
+    """An order to the shell: read the frame into `slot`, call `landed`, unpack if told to, then `free`."""
+
+    transfer: _Transfer
+    peer: Peer
+    frame: Frame
+    runs: list[Run]
+    size: int
+    slot: int
+
+
+@dataclass(frozen=True)
+class Ending:
+    """An order to the shell: unpack `zeros`, after which nothing more is written, then tell vLLM."""
+
+    request_id: str
+    failure: str | None
+    zeros: list[Run]
+    blocks: Blocks
+
+
+class Receiver(Machine):
+    def __init__(self, shard: Shard, block_size: int, slots: Slots, timing: Timing) -> None:
+        super().__init__(timing)
+        self._shard = shard
+        self._block_size = block_size
+        self._slots = slots
+        self._free = list(range(slots.count))
+        self._transfers: dict[str, _Transfer] = {}
+        self._announced: deque[tuple[_Transfer, Peer, Frame]] = deque()
+        self._ended: list[Ending] = []
+        self._receipts = Endings[Receipt]()
+
+    def begin(self, load: Load, now: float) -> None:
+        shard, params = self._shard, load.params
+        wanted = Format(params.codec, tuple(plane.dtype for plane in shard.planes), load.prompt_tokens)
+        sources: dict[Peer, _Source] = {}
+        for rank, pieces in plan(shard, len(load.grant.ranks), load.start, load.stop).items():
+            peer, size = load.grant.ranks[rank], self._slots.size
+            sources[peer] = _Source({piece.plane: piece for piece in pieces}, _rows(pieces))
+            fetch = Fetch(
+                params.transfer_id, load.decode_boot, shard.rank, pieces, wanted, size, params.measure
+            )
+            self.send(peer, fetch)
+        self._transfers[params.transfer_id] = _Transfer(load, wanted, sources, now, now)
+
+    def cancel(self, refusal: Refusal) -> None:
+        if transfer := self._transfers.get(refusal.transfer):
+            self._end(transfer, refusal.reason)
+
+    def refuse(self, request_id: str, refusal: Refusal) -> None:
+        """End a load that was refused before it began."""
+        self._ended.append(Ending(request_id, refusal.reason, [], np.empty(0, dtype=np.int64)))
+        self._receipts.record(refusal.transfer, Receipt(refusal.reason))
+
+    def next_read(self, now: float) -> Read | None:
+        """Take a slot for the oldest announced frame."""
+        while self._announced and self._free:
+            transfer, peer, frame = self._announced.popleft()
+            if not self._is_open(transfer):
+                continue
+            runs, size = codec.runs(self._shard, frame.pieces, transfer.format)
+            if size > self._slots.size:
+                self._end(transfer, f"prefill announced a frame of {size} bytes, which fits no slot")
+                continue
+            if not transfer.reads:
+                transfer.wire_seconds -= now
+            transfer.reads += 1
+            return Read(transfer, peer, frame, runs, size, self._free.pop())
+        return None
+
+    def landed(self, read: Read, succeeded: bool, now: float) -> bool:
+        """The read has reached a final status. True if its bytes are to be unpacked."""
+        transfer = read.transfer
+        transfer.reads -= 1
+        if not transfer.reads:
+            transfer.wire_seconds += now
+        if not self._is_open(transfer):
+            return False
+        if not succeeded:
+            self._end(transfer, f"Mooncake could not read from {read.frame.segment}")
+            return False
+        # The bytes are in our own slot now, so prefill can refill its slot while we unpack.
+        self.send(read.peer, Credit(read.frame.transfer, self._shard.rank, read.frame.index))
+        # Transfers take turns at a prefill rank, so one that waits behind others has not stalled.
+        for other in self._transfers.values():
+            if read.peer in other.sources:
+                other.active = now
+        return True
+
+    def free(self, read: Read) -> None:
+        """Return the slot of a read that has landed and, if it was to be, has been unpacked."""
+        self._free.append(read.slot)
+        transfer, pieces = read.transfer, read.frame.pieces
+        if self._is_open(transfer):
+            raw = sum(_rows((piece,)) * self._row_bytes(piece.plane) for piece in pieces)
+            transfer.wire_bytes += read.size
+            transfer.raw_bytes += raw
+            self.counts.update(transfer_bytes=read.size, transfer_raw_bytes=raw)
+            transfer.sources[read.peer].missing -= _rows(pieces)
+            self._commit_if_whole(transfer)
+
+    def take_endings(self) -> list[Ending]:
+        """Each load that has ended, exactly once."""
+        ended, self._ended = self._ended, []
+        return ended
+
+    def receive(self, peer: Peer, message: Message, now: float) -> None:
+        transfer = self._transfers.get(message.transfer)
+        if transfer is None:
+            return
+        source = transfer.sources.get(peer)
+        verdict = transfer.committing and peer == transfer.load.params.endpoint
+        match message:
+            case Frame() if source and message.index not in source.seen:
+                source.seen.add(message.index)
+                if all(_within(piece, source.wanted.get(piece.plane)) for piece in message.pieces):
+                    self._announced.append((transfer, peer, message))
+                else:
+                    self._end(transfer, "prefill announced rows that were not asked for")
+            case Sealed() if source:
+                source.sealed = message
+                self._commit_if_whole(transfer)
+            case Committed() if verdict:
+                self._end(transfer, None)
+            case Refusal() if verdict or (source and not source.sealed):
+                self._end(transfer, message.reason)
+
+    def tick(self, now: float) -> None:
+        for transfer in list(self._transfers.values()):
+            if now - transfer.active > self.timing.stall:
+                self._end(transfer, f"nothing arrived from prefill for {self.timing.stall:g} s")
+            elif now - transfer.started > self.timing.max_age:
+                self._end(transfer, f"the hand-over took more than {self.timing.max_age:g} s")
+
+    def report(self, transfer: str) -> Report:
+        slots = self._slots.figures(len(self._free))
+        figures = {**self.counts, **slots, "transfers_open": len(self._transfers)}
+        return Report(transfer, figures, receipt=self._receipts.get(transfer))
+
+    def _is_open(self, transfer: _Transfer) -> bool:
+        return self._transfers.get(transfer.load.params.transfer_id) is transfer
+
+    def _row_bytes(self, index: int) -> int:
+        plane = self._shard.planes[index]
+        return plane.width * DTYPES[plane.dtype].itemsize
+
+    def _commit_if_whole(self, transfer: _Transfer) -> None:
+        if not transfer.committing and all(s.sealed and not s.missing for s in transfer.sources.values()):
+            transfer.committing = True
+            params = transfer.load.params
+            self.send(params.endpoint, Commit(params.transfer_id, self._shard.rank, self._shard.ranks))
+
+    def _end(self, transfer: _Transfer, failure: str | None) -> None:
+        load, name = transfer.load, transfer.load.params.transfer_id
+        del self._transfers[name]
+        if failure:
+            for peer in (*transfer.sources, load.params.endpoint):
+                self.send(peer, Release(name, failure))
+        # A failed load may have unpacked a revoked slot's bytes. Attention multiplies the rows that it masks
+        # by zero, so a NaN left among them would spoil the block's next owner.
+        first = load.start if failure else load.stop
+        zeros = codec.zero_runs(self._shard, first, -(-load.stop // self._block_size) * self._block_size)
+        self._ended.append(Ending(load.request_id, failure, zeros, load.blocks))
+        seals = [source.sealed for source in transfer.sources.values() if source.sealed]
+        receipt = Receipt(
+            failure,
+            transfer.wire_bytes,
+            transfer.raw_bytes,
+            0.0 if transfer.reads else transfer.wire_seconds,
+            sum(seal.error_energy for seal in seals),
+            sum(seal.signal_energy for seal in seals),
+        )
+        self._receipts.record(name, receipt)
+
+
+def _rows(pieces: tuple[Piece, ...]) -> int:
+    return sum(piece.heads * (piece.stop - piece.start) for piece in pieces)
+
+
+def _within(piece: Piece, wanted: Piece | None) -> bool:
+    if wanted is None or (piece.head, piece.heads) != (wanted.head, wanted.heads):
+        return False
+    return wanted.start <= piece.start < piece.stop <= wanted.stop

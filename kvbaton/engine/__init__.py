@@ -1,0 +1,1 @@
+"""What both connectors share of vLLM."""

@@ -1,0 +1,129 @@
+"""The base of both connectors: start-up, the descriptor, and the hooks that neither needs.
+
+vLLM makes one connector in the scheduler's process and one in each rank's. Each builds its own half.
+"""
+
+import socket
+import uuid
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    SupportsHMA,
+)
+from vllm.utils.network_utils import get_ip
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from kvbaton.engine import discovery, identity
+from kvbaton.engine.proof import prove_layout
+from kvbaton.engine.reports import scheduler_address
+from kvbaton.kv_transfer.buffer import Slots
+from kvbaton.kv_transfer.machine import Timing
+from kvbaton.kv_transfer.node import M, Node
+from kvbaton.kv_transfer.planes import geometry
+from kvbaton.kv_transfer.rank import Cache, Rank
+from kvbaton.kv_transfer.sockets import Sockets
+from kvbaton.protocol.descriptor import Descriptor, Role
+
+
+@dataclass
+class RankHandshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    address: str
+    geometry: str
+    transport: str
+    kernels: str
+    dtype: str
+
+
+class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
+    worker_role: ClassVar[Role]
+    _cache_hit_source = CacheHitSource.P2P
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        discovery.check_supported(vllm_config, kv_cache_config)
+        self._node: Node[Any] | None = None
+        self._handshake: RankHandshake | None = None
+
+    @abstractmethod
+    def _make_rank(
+        self, cache: Cache, host: str, transport: str, slots: Slots, timing: Timing
+    ) -> Rank[Any]: ...
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        # Imported here, so that only the ranks pay for loading Numba.
+        from kvbaton.kernels.cpu import CpuKernels
+
+        config, layers = self._vllm_config, self._vllm_config.compilation_config.static_forward_context
+        shard, pages = discovery.discover(
+            config, self._kv_cache_config, kv_caches, get_tensor_model_parallel_rank()
+        )
+        cache = Cache(shard, pages, CpuKernels(pages))
+
+        def write(name: str, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor) -> None:
+            layers[name].impl.do_kv_cache_update(layers[name], keys, values, kv_caches[name], slots)
+
+        prove_layout(cache, write)
+        transport = self._kv_transfer_config.get_from_extra_config("transport", "auto")
+        self._node = rank = self._make_rank(cache, get_ip(), transport, Slots(), Timing())
+        rank.start()
+        dtype = str(pages[0].view.dtype).removeprefix("torch.")
+        self._handshake = RankHandshake(
+            rank.address, geometry(shard.planes), rank.transport.name, cache.kernels.name, dtype
+        )
+
+    def get_handshake_metadata(self) -> RankHandshake | None:
+        return self._handshake
+
+    def _start_scheduler(
+        self, make: Callable[[Descriptor, tuple[str, ...], Timing], M], handshakes: dict[int, RankHandshake]
+    ) -> Node[M]:
+        config, first = self._vllm_config, handshakes[0]
+        ranks = tuple(handshakes[rank].address for rank in range(len(handshakes)))
+        sockets = Sockets(get_ip(), scheduler_address(self._kv_transfer_config.engine_id))
+        descriptor = Descriptor(
+            role=self.worker_role,
+            boot_id=uuid.uuid4().hex,
+            compatibility=identity.compatibility(config, first.geometry),
+            endpoints=(sockets.address,),
+            runs_whole=True,
+            node=socket.gethostname(),
+            tensor_parallel=len(ranks),
+            transport=first.transport,
+            kernels=first.kernels,
+            dtype=first.dtype,
+            block_size=config.cache_config.block_size,
+            max_model_len=config.model_config.max_model_len,
+            vocab_size=config.model_config.get_vocab_size(),
+        )
+        self._node = node = Node(make(descriptor, ranks, Timing()), sockets)
+        node.start()
+        return node
+
+    def shutdown(self) -> None:
+        if self._node:
+            self._node.close()
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        return self._finish(request), None
+
+    @abstractmethod
+    def _finish(self, request: Any) -> bool:
+        """True if the request's blocks must outlive it."""
+
+    # Neither side does anything inside the forward pass, so it may run as a captured graph.
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        pass
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        pass

@@ -1,0 +1,69 @@
+"""Digests of what a cache's values depend on: the model's, taken once, and each request's."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+
+from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility
+from kvbaton.protocol.messages import Prompt
+
+# Fields of a model's config that users override, and that change KV while the weights stay the same.
+_SETTINGS = ("architectures", "rope_parameters", "rope_scaling", "rope_theta", "rms_norm_eps")
+# The first pattern that matches is used, since a folder may hold the same weights in several formats.
+_WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.pt", "*.gguf")
+_SAMPLES, _SAMPLE_BYTES = 512, 4096
+
+
+def compatibility(config: Any, geometry: str) -> Compatibility:
+    model = config.model_config
+    settings = [model.quantization, *(getattr(model.hf_text_config, name, None) for name in _SETTINGS)]
+    if config.load_config.load_format == "dummy":
+        weights = "dummy"
+    else:
+        files = _weight_files(model.model, model.revision, config.load_config.download_dir)
+        weights = sample_weights(files) if files else f"{model.model}@{model.revision}"
+    return Compatibility(PROTOCOL_VERSION, model.served_model_name, geometry, _digest(settings), weights)
+
+
+def sample_weights(files: list[Path]) -> str:
+    """A digest of evenly spaced samples. Reading whole files would add minutes to a large model's start."""
+    digest = hashlib.sha256()
+    samples = max(8, _SAMPLES // len(files))
+    for path in files:
+        size = path.stat().st_size
+        with path.open("rb", buffering=0) as file:
+            for index in range(samples):
+                file.seek(size * index // samples)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
+
+
+def prompt_of(request: Any) -> Prompt:
+    tokens = f"{request.num_prompt_tokens} tokens, {_digest(request.prompt_token_ids)}"
+    media = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
+    if request.prompt_embeds is not None:
+        embeds = request.prompt_embeds.float().contiguous().view(torch.uint8).numpy()
+        media.append((hashlib.sha256(embeds).hexdigest(), 0))
+    adapter = request.lora_request.lora_name if request.lora_request else ""
+    return Prompt(tokens, adapter, _digest(media), _digest(request.cache_salt))
+
+
+def _weight_files(model: str, revision: str | None, download_dir: str | None) -> list[Path]:
+    folder = Path(model)
+    if folder.is_file():
+        return [folder]
+    if not folder.is_dir():
+        for name in ("model.safetensors", "model.safetensors.index.json", "config.json"):
+            found = huggingface_hub.try_to_load_from_cache(model, name, download_dir, revision)
+            if isinstance(found, str):
+                folder = Path(found).parent
+                break
+    return next((files for pattern in _WEIGHTS if (files := sorted(folder.glob(pattern)))), [])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]

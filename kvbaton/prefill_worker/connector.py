@@ -1,0 +1,123 @@
+"""vLLM's hooks on a prefill worker, translated for `Leases` in the scheduler and `Sender` in each rank."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorTransferResults
+from vllm.v1.request import RequestStatus
+
+from kvbaton.engine.connector import Connector, RankHandshake
+from kvbaton.engine.identity import prompt_of
+from kvbaton.kv_transfer.buffer import Slots
+from kvbaton.kv_transfer.machine import Timing
+from kvbaton.kv_transfer.rank import Cache
+from kvbaton.prefill_worker.leases import Leases
+from kvbaton.prefill_worker.rank import PrefillRank
+from kvbaton.prefill_worker.sender import Mark
+from kvbaton.protocol.messages import Committed, Refusal
+from kvbaton.protocol.transfer import PrefillParams
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class PrefillStep(KVConnectorMetadata):  # type: ignore[misc]
+    """From the scheduler to every rank."""
+
+    marks: dict[str, Mark] = field(default_factory=dict)  # by transfer; true once this step has run
+    closed: list[Committed | Refusal] = field(default_factory=list)
+    freed: set[str] = field(default_factory=set)  # finished requests whose blocks vLLM may now have back
+
+
+class PrefillConnector(Connector):
+    worker_role = "prefill"
+
+    # The scheduler's half.
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, RankHandshake]) -> None:
+        self._leases = self._start_scheduler(Leases, metadata)
+        self._running: dict[str, tuple[str, Any]] = {}  # (transfer, request) by request id
+        self._held: dict[str, str] = {}  # request id by transfer
+
+    def on_new_request(self, request: Any) -> None:
+        if not (request.kv_transfer_params or {}).get("do_remote_decode"):
+            return
+        try:
+            transfer = msgspec.convert(request.kv_transfer_params, PrefillParams).transfer_id
+        except msgspec.ValidationError as error:
+            logger.warning("No KV is offered for a request with bad kv_transfer_params: %r", str(error))
+            return
+        prompt = prompt_of(request)
+        with self._leases.locked() as leases:
+            if leases.offer(transfer, prompt):
+                self._running[request.request_id] = (transfer, request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+        return 0, False
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        pass
+
+    def build_connector_meta(self, scheduler_output: Any) -> PrefillStep:
+        step = PrefillStep()
+        with self._leases.locked() as leases:
+            # The step that reuses a preempted request's blocks has not begun, so this is in time.
+            for request_id in self._running.keys() & (scheduler_output.preempted_req_ids or ()):
+                leases.revoke(self._running[request_id][0], "prefill preempted the request")
+            for request_id, tokens in scheduler_output.num_scheduled_tokens.items():
+                transfer, request = self._running.get(request_id, ("", None))
+                if leases.schedule(transfer):
+                    step.marks[transfer] = self._mark(request, tokens)
+            step.closed = leases.take_closed()
+        step.freed = {self._held.pop(end.transfer) for end in step.closed if end.transfer in self._held}
+        return step
+
+    def _mark(self, request: Any, scheduled_tokens: int) -> Mark:
+        (blocks,) = self._kv_cache_manager.get_block_ids(request.request_id)
+        ready = min(request.num_computed_tokens + scheduled_tokens, request.num_prompt_tokens)
+        return Mark(np.array(blocks, dtype=np.int64), request.num_prompt_tokens, ready)
+
+    def _finish(self, request: Any) -> bool:
+        if request.request_id not in self._running:
+            return False
+        transfer, _ = self._running.pop(request.request_id)
+        with self._leases.locked() as leases:
+            # An end token or a stop token ends the request as well as its length does.
+            if request.status == RequestStatus.FINISHED_ABORTED or not request.num_output_tokens:
+                leases.revoke(transfer, "the request was aborted on prefill")
+            held = leases.hold(transfer, time.monotonic())
+        if held:
+            self._held[transfer] = request.request_id
+        return held
+
+    # Each rank's half.
+
+    def _make_rank(
+        self, cache: Cache, host: str, transport: str, slots: Slots, timing: Timing
+    ) -> PrefillRank:
+        self._rank = PrefillRank(cache, host, transport, slots, timing)
+        self._freed: set[str] = set()
+        return self._rank
+
+    def bind_connector_metadata(self, connector_metadata: PrefillStep) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        # A pack that is under way may still read these blocks, but its transfer can no longer be committed.
+        self._freed |= connector_metadata.freed
+        with self._rank.locked(wake=bool(connector_metadata.closed)) as sender:
+            for ending in connector_metadata.closed:
+                sender.close(ending)
+
+    def wait_for_save(self) -> None:
+        """A CPU's forward pass has finished when it returns, so the step's rows are in the cache."""
+        step: PrefillStep = self._get_connector_metadata()
+        with self._rank.locked(wake=bool(step.marks)) as sender:
+            for transfer, mark in step.marks.items():
+                sender.advance(transfer, mark)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        freed, self._freed = self._freed, set()
+        return KVConnectorTransferResults(finished_sending=freed)

@@ -1,0 +1,136 @@
+"""Prefill's scheduler end: who may collect each request's KV, until when, and whether it was sound.
+
+Only the scheduler can say the last. A preemption or an abort frees blocks under a rank that is packing them,
+and the rank hears of it a step later.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from kvbaton.kv_transfer.machine import Endings, Machine, Peer, Timing
+from kvbaton.protocol.descriptor import Descriptor, difference
+from kvbaton.protocol.messages import (
+    Claim,
+    Commit,
+    Committed,
+    Grant,
+    Message,
+    Pending,
+    Prompt,
+    Refusal,
+    Release,
+    Report,
+)
+
+
+@dataclass
+class _Offer:
+    prompt: Prompt
+    scheduled: bool = False
+    claimant: tuple[str, Peer] | None = None  # decode's boot id, and the way back to it
+    committed: set[int] = field(default_factory=set)
+    # Until the request finishes, vLLM owns the blocks and no lease runs.
+    finished: float = math.inf
+    renewed: float = -math.inf
+
+
+class Leases(Machine):
+    def __init__(self, descriptor: Descriptor, ranks: tuple[str, ...], timing: Timing) -> None:
+        super().__init__(timing)
+        self.descriptor = descriptor
+        self._ranks = ranks
+        self._offers: dict[str, _Offer] = {}
+        self._endings = Endings[Committed | Refusal]()
+        self._closed: list[Committed | Refusal] = []
+
+    def offer(self, transfer: str, prompt: Prompt) -> bool:
+        """False if the id is in use or has ended: the request then runs with nothing held for it."""
+        if transfer in self._offers or transfer in self._endings:
+            return False
+        self._offers[transfer] = _Offer(prompt)
+        return True
+
+    def schedule(self, transfer: str) -> bool:
+        """The request is in the coming step. False if the offer has ended."""
+        offer = self._offers.get(transfer)
+        if offer and not offer.scheduled:
+            offer.scheduled = True
+            if offer.claimant:
+                self.send(offer.claimant[1], Grant(transfer, self._ranks))
+        return offer is not None
+
+    def hold(self, transfer: str, now: float) -> bool:
+        """The request has finished. True if its blocks must be kept until `take_closed` names it."""
+        offer = self._offers.get(transfer)
+        if offer:
+            offer.finished = offer.renewed = now
+        return offer is not None
+
+    def revoke(self, transfer: str, reason: str) -> None:
+        """Must be called before anything else can write the request's blocks."""
+        self._end(Refusal(transfer, reason))
+
+    def take_closed(self) -> list[Committed | Refusal]:
+        """How each offer has ended, exactly once."""
+        closed, self._closed = self._closed, []
+        return closed
+
+    def receive(self, peer: Peer, message: Message, now: float) -> None:
+        match message:
+            case Claim():
+                self.send(peer, self._claim(peer, message, now))
+            case Commit():
+                self.send(peer, self._commit(message))
+            case Release():
+                self.revoke(message.transfer, message.reason)
+
+    def tick(self, now: float) -> None:
+        for transfer, offer in list(self._offers.items()):
+            if now - offer.finished > self.timing.max_age:
+                reason = f"the lease reached its maximum age of {self.timing.max_age:g} s"
+            elif now - max(offer.finished, offer.renewed) > self.timing.lease:
+                reason = f"the lease expired after {self.timing.lease:g} s without word from decode"
+            else:
+                continue
+            self.counts["leases_expired"] += 1
+            self.revoke(transfer, reason)
+
+    def report(self, transfer: str) -> Report:
+        figures = {**self.counts, "transfers_open": len(self._offers)}
+        return Report(transfer, dict(figures), descriptor=self.descriptor, ranks=self._ranks)
+
+    def _claim(self, peer: Peer, claim: Claim, now: float) -> Message:
+        transfer = claim.transfer
+        if claim.prefill_boot != self.descriptor.boot_id:
+            return Refusal(transfer, "boot_id differs: prefill has restarted")
+        if reason := difference(self.descriptor.compatibility, claim.compatibility):
+            return Refusal(transfer, reason)
+        offer = self._offers.get(transfer)
+        if offer is None:
+            return self._endings.get(transfer) or Pending(transfer, seen=False)
+        if reason := difference(offer.prompt, claim.prompt):
+            return Refusal(transfer, f"the request's {reason}")
+        if offer.claimant and offer.claimant[0] != claim.decode_boot:
+            return Refusal(transfer, "another decode worker has claimed the transfer")
+        offer.claimant = (claim.decode_boot, peer)
+        offer.renewed = now
+        return Grant(transfer, self._ranks) if offer.scheduled else Pending(transfer, seen=True)
+
+    def _commit(self, commit: Commit) -> Message:
+        transfer = commit.transfer
+        offer = self._offers.get(transfer)
+        if offer is None:
+            return self._endings.get(transfer) or Refusal(transfer, "prefill does not know the transfer")
+        offer.committed.add(commit.rank)
+        if len(offer.committed) == commit.ranks:
+            self._end(Committed(transfer))
+        return Committed(transfer)
+
+    def _end(self, ending: Committed | Refusal) -> None:
+        # Recorded even with no offer, since a release can overtake its own request.
+        self._endings.record(ending.transfer, ending)
+        if offer := self._offers.pop(ending.transfer, None):
+            self._closed.append(ending)
+            self.counts["handovers_done" if isinstance(ending, Committed) else "handovers_dropped"] += 1
+            if offer.claimant:
+                self.send(offer.claimant[1], ending)

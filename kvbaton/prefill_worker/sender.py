@@ -1,0 +1,197 @@
+"""Prefill's rank end: which frame to pack next, and when a slot is free again."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from kvbaton.kernels.wire import DTYPES, Blocks
+from kvbaton.kv_transfer import codec
+from kvbaton.kv_transfer.buffer import Slots
+from kvbaton.kv_transfer.frames import Cut, cut
+from kvbaton.kv_transfer.machine import Machine, Peer, Timing
+from kvbaton.kv_transfer.planes import Shard
+from kvbaton.protocol.messages import (
+    Committed,
+    Credit,
+    Fetch,
+    Frame,
+    Message,
+    Piece,
+    Refusal,
+    Release,
+    Report,
+    Sealed,
+)
+
+# A stream's frames start at this part of a slot and double, so the link does not idle behind the first pack.
+_FIRST_FRAME = 16
+
+
+@dataclass(frozen=True)
+class Mark:
+    """The ready mark of one request: every plane holds its first `ready` tokens."""
+
+    blocks: Blocks
+    prompt_tokens: int
+    ready: int
+
+
+@dataclass(eq=False)
+class _Stream:
+    """The frames of one transfer for one decode rank."""
+
+    peer: Peer
+    fetch: Fetch
+    unsent: tuple[Piece, ...]
+    active: float  # when it was asked for, or its decode worker last returned a credit
+    frames: int = 0
+    unread: dict[int, int] = field(default_factory=dict)  # slot by frame index
+    error_energy: float = 0.0
+    signal_energy: float = 0.0
+
+
+@dataclass(frozen=True)
+class Pack:
+    """An order to the shell: pack `cut` into `slot`, then call `announce` or `fail`."""
+
+    fetch: Fetch
+    index: int
+    slot: int
+    cut: Cut
+    blocks: Blocks
+
+
+class Sender(Machine):
+    def __init__(self, shard: Shard, slots: Slots, timing: Timing) -> None:
+        super().__init__(timing)
+        self._shard = shard
+        self._slots = slots
+        self._free = list(range(slots.count))  # a stack, so that a light load stays in warm memory
+        self._marks: dict[str, Mark] = {}
+        # Kept until `close`, so that a repeated Fetch cannot start again what has lost a slot.
+        self._failures: dict[str, str] = {}
+        self._streams: dict[tuple[str, int], _Stream] = {}  # in the order of their turns
+
+    def advance(self, transfer: str, mark: Mark) -> None:
+        self._marks[transfer] = mark
+
+    def close(self, ending: Committed | Refusal) -> None:
+        """The scheduler has ended the offer."""
+        transfer = ending.transfer
+        self.fail(transfer, ending.reason if isinstance(ending, Refusal) else "it is already committed")
+        self._marks.pop(transfer, None)
+        self._failures.pop(transfer, None)
+
+    def fail(self, transfer: str, reason: str) -> None:
+        """Take back the transfer's slots. Its streams are never sealed, so decode cannot commit them."""
+        if transfer in self._marks:
+            self._failures.setdefault(transfer, reason)
+        for key in [key for key in self._streams if key[0] == transfer]:
+            stream = self._streams.pop(key)
+            self._free += stream.unread.values()
+            if stream.unsent or stream.unread:
+                self.send(stream.peer, Refusal(transfer, reason))
+
+    def next_pack(self, now: float) -> Pack | None:
+        """Take a slot for the next stream that has rows ready, in turn."""
+        held = Counter[str]()
+        for stream in self._streams.values():
+            held[stream.fetch.decode_boot] += len(stream.unread)
+        for key, stream in list(self._streams.items()):
+            mark = self._marks.get(key[0])
+            if key not in self._streams or mark is None:
+                continue
+            sendable = codec.sendable(mark.ready, mark.prompt_tokens)
+            if not any(piece.start < sendable for piece in stream.unsent):
+                continue
+            # One decode worker gets half the slots at most, so a frozen one cannot stop the others.
+            if held[stream.fetch.decode_boot] >= max(1, self._slots.count // 2):
+                continue
+            if not self._free:
+                self._revoke_unread(now)
+                return None
+            if pack := self._pack(stream, mark, sendable, now):
+                self._streams[key] = self._streams.pop(key)
+                return pack
+        return None
+
+    def announce(self, pack: Pack, segment: str, address: int, energies: tuple[float, float]) -> None:
+        transfer = pack.fetch.transfer
+        if stream := self._streams.get((transfer, pack.fetch.rank)):
+            stream.error_energy += energies[0]
+            stream.signal_energy += energies[1]
+            self.counts["transfer_bytes"] += pack.cut.size
+            self.send(stream.peer, Frame(transfer, pack.index, segment, address, pack.cut.pieces))
+
+    def receive(self, peer: Peer, message: Message, now: float) -> None:
+        match message:
+            case Fetch():
+                self._fetch(peer, message, now)
+            case Credit():
+                self._credit(message, now)
+            case Release():
+                self.fail(message.transfer, message.reason)
+
+    def tick(self, now: float) -> None:
+        # A Fetch may overtake the step that brings its mark. With a mark, the scheduler's lease bounds it.
+        for (transfer, _), stream in list(self._streams.items()):
+            if transfer not in self._marks and now - stream.active > self.timing.stall:
+                self.fail(transfer, "prefill does not know the transfer")
+
+    def report(self, transfer: str) -> Report:
+        transfers = len(self._marks.keys() | {key[0] for key in self._streams})
+        figures = {**self.counts, **self._slots.figures(len(self._free)), "transfers_open": transfers}
+        return Report(transfer, figures)
+
+    def _fetch(self, peer: Peer, fetch: Fetch, now: float) -> None:
+        if reason := self._failures.get(fetch.transfer) or self._fault(fetch):
+            self.send(peer, Refusal(fetch.transfer, reason))
+        else:
+            self._streams.setdefault((fetch.transfer, fetch.rank), _Stream(peer, fetch, fetch.pieces, now))
+
+    def _fault(self, fetch: Fetch) -> str | None:
+        planes, wanted = self._shard.planes, fetch.format
+        if len(wanted.dtypes) != len(planes) or not set(wanted.dtypes) <= set(range(len(DTYPES))):
+            return "decode asked for dtypes that prefill cannot give"
+        for piece in fetch.pieces:
+            held = self._shard.heads(piece.plane) if 0 <= piece.plane < len(planes) else range(0)
+            heads = held.start <= piece.head < piece.head + piece.heads <= held.stop
+            if not (heads and 0 <= piece.start < piece.stop <= wanted.prompt_tokens):
+                return f"prefill rank {self._shard.rank} does not hold {piece}"
+        return None
+
+    def _pack(self, stream: _Stream, mark: Mark, sendable: int, now: float) -> Pack | None:
+        fetch = stream.fetch
+        if fetch.format.prompt_tokens != mark.prompt_tokens:
+            self.fail(fetch.transfer, f"the prompt's length differs: prefill has {mark.prompt_tokens} tokens")
+            return None
+        largest = min(self._slots.size, fetch.frame_bytes)
+        for budget in (min(largest, largest // _FIRST_FRAME << min(stream.frames, 8)), largest):
+            frame = cut(self._shard, stream.unsent, fetch.format, sendable, budget)
+            if frame.pieces:
+                break
+        else:
+            self.fail(fetch.transfer, f"one group of one plane does not fit a frame of {largest} bytes")
+            return None
+        if not stream.unread:
+            stream.active = now
+        pack = Pack(fetch, stream.frames, self._free.pop(), frame, mark.blocks)
+        stream.unsent, stream.unread[pack.index] = frame.rest, pack.slot
+        stream.frames += 1
+        return pack
+
+    def _credit(self, credit: Credit, now: float) -> None:
+        stream = self._streams.get((credit.transfer, credit.rank))
+        if stream is None or credit.index not in stream.unread:
+            return
+        self._free.append(stream.unread.pop(credit.index))
+        for other in self._streams.values():
+            if other.fetch.decode_boot == stream.fetch.decode_boot:
+                other.active = now
+        if not stream.unsent and not stream.unread:
+            self.send(stream.peer, Sealed(credit.transfer, stream.error_energy, stream.signal_energy))
+
+    def _revoke_unread(self, now: float) -> None:
+        """Free slots that nobody is reading, for a stream that waits. The next call can then take them."""
+        for (transfer, _), stream in list(self._streams.items()):
+            if stream.unread and now - stream.active > self.timing.unread:
+                self.fail(transfer, f"a frame lay unread for {self.timing.unread:g} s while others waited")

@@ -1,0 +1,92 @@
+"""A vLLM worker extension through which tests look into a real rank's cache, and break its hand-over."""
+
+import threading
+from unittest import mock
+
+import torch
+from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+
+class Inspector:
+    def poison(self):
+        """Attention multiplies masked rows by zero, so a row that a hand-over leaves alone spoils the answer."""
+        for cache in self.model_runner.kv_caches:
+            cache.fill_(float("nan"))
+
+    def watch(self):
+        """Remember the block table of the next transfer."""
+        connector = get_kv_transfer_group()
+        bind = type(connector).bind_connector_metadata
+
+        def remember(step):
+            for table in (*getattr(step, "marks", {}).values(), *getattr(step, "loads", ())):
+                self.watched_blocks = table.blocks.tolist()
+            bind(connector, step)
+
+        connector.bind_connector_metadata = remember
+
+    def save(self, folder):
+        """Write those blocks as [layer, K or V, head, token, channel], read without kvbaton's layouts."""
+        layers = []
+        for cache in self.model_runner.kv_caches:
+            blocks = cache[self.watched_blocks]
+            count, heads, size, width = *blocks.shape[:3], blocks.shape[3] // 2
+            keys, values = blocks.view(count, heads, 2, -1).unbind(2)
+            keys = keys.reshape(count, heads, width, size).transpose(2, 3)
+            both = torch.stack([keys, values.reshape(count, heads, size, width)])
+            layers.append(both.transpose(1, 2).flatten(2, 3))
+        torch.save(torch.stack(layers), f"{folder}/{self.rank}.pt")
+        return self.watched_blocks
+
+    def mend(self):
+        """Undo `poison`, `watch` and any fault."""
+        mock.patch.stopall()
+        vars(get_kv_transfer_group()).pop("bind_connector_metadata", None)
+        for cache in self.model_runner.kv_caches:
+            cache.nan_to_num_(0.0)
+
+    def swap_heads(self):
+        """On prefill: send each of the first two heads in the other's place."""
+        kernels = get_kv_transfer_group()._rank.cache.kernels
+        pack = kernels.pack
+
+        def swap():
+            for cache in self.model_runner.kv_caches:
+                cache[:, [0, 1]] = cache[:, [1, 0]]
+
+        def swapped(*args):
+            swap()
+            finite = pack(*args)
+            swap()
+            return finite
+
+        mock.patch.object(kernels, "pack", swapped).start()
+
+    def spoil(self):
+        """On prefill: put an infinity among the rows that are about to be packed."""
+        kernels = get_kv_transfer_group()._rank.cache.kernels
+        pack = kernels.pack
+
+        def spoiled(runs, blocks, wire):
+            page = self.model_runner.kv_caches[-1][blocks[0], 0].view(-1)
+            kept, page[20] = float(page[20]), float("inf")
+            finite = pack(runs, blocks, wire)
+            page[20] = kept
+            return finite
+
+        mock.patch.object(kernels, "pack", spoiled).start()
+
+    def fail_reads(self, rank, times):
+        """On one decode rank: have the real Mooncake read from an address that is not registered."""
+        transport = get_kv_transfer_group()._rank.transport
+        start, left = transport.start_read, threading.Semaphore(int(times))
+
+        def failing(segment, address, slot, size):
+            return start(segment, 4096 if left.acquire(blocking=False) else address, slot, size)
+
+        if self.rank == int(rank):
+            mock.patch.object(transport, "start_read", failing).start()
+
+    def stall_reads(self):
+        """On decode: reads stay pending, as they do on a frozen link."""
+        mock.patch.object(get_kv_transfer_group()._rank.transport, "outcome", lambda handle: None).start()
