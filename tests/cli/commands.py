@@ -1,0 +1,72 @@
+"""Runs the real `kvbaton` command, and finds every process that it started."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import time
+import uuid
+
+import psutil
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return result
+
+
+class Command:
+    def __init__(self, args, folder, env):
+        self._mark = uuid.uuid4().hex
+        self._out, self._err = folder / f"{self._mark}.out", folder / f"{self._mark}.err"
+        ours = {"KVBATON_TEST_MARK": self._mark, "TMPDIR": str(folder)}
+        # vLLM's processes would otherwise overwrite their environment, and our mark, with their titles.
+        env = {**os.environ, **ours, "SPT_NOENV": "1", **env}
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "kvbaton", *map(str, args)],
+                stdout=out,
+                stderr=err,
+                env={name: value for name, value in env.items() if value is not None},
+                cwd=folder,
+                start_new_session=True,
+            )
+
+    @property
+    def out(self):
+        return self._out.read_text()
+
+    @property
+    def err(self):
+        return self._err.read_text()
+
+    def expect(self, pattern, seconds=90):
+        """Wait for a line of output."""
+        eventually(lambda: self.process.poll() is not None or re.search(pattern, self.out, re.M), seconds)
+        match = re.search(pattern, self.out, re.M)
+        assert match, self.out + self.err
+        return match
+
+    def error(self, seconds=90):
+        """Wait for it to fail, and return the one line that it failed with."""
+        assert self.process.wait(seconds) > 0
+        assert len(self.err.splitlines()) == 1, self.err
+        assert self.err.startswith("kvbaton: error: ")
+        return self.err
+
+    def processes(self):
+        """Its descendants are known by their environment, so orphans count too."""
+        everyone = psutil.process_iter(["environ"])
+        return [
+            each for each in everyone if (each.info["environ"] or {}).get("KVBATON_TEST_MARK") == self._mark
+        ]
+
+    def close(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()

@@ -1,0 +1,60 @@
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.cli.commands import Command, eventually
+
+
+@pytest.fixture
+def kvbaton():
+    """Starts the command with the given words and variables, where None unsets one."""
+    commands = []
+    # Not under tmp_path, which is too long for the paths of vLLM's Unix sockets.
+    with tempfile.TemporaryDirectory() as folder:
+
+        def start(*args, **env):
+            unset = dict.fromkeys(["KVBATON_API_KEY", "KVBATON_SECRET", "VLLM_API_KEY", "VLLM_HOST_IP"])
+            commands.append(Command(args, Path(folder), {**unset, **env}))
+            return commands[-1]
+
+        yield start
+        for command in commands:
+            command.close()
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A model's folder, as far as the checks before loading read it."""
+    folder = tmp_path / "it's [red]a $model"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps({"num_attention_heads": 9, "num_key_value_heads": 3}))
+    return folder
+
+
+class StandIns:
+    """Puts `stand_in.py` in the place of vLLM's server."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        package = folder / "vllm/entrypoints/launchers/api_server"
+        package.mkdir(parents=True)
+        (folder / "vllm/__init__.py").touch()
+        shutil.copy(Path(__file__).with_name("stand_in.py"), package / "entry.py")
+
+    def env(self, **script):
+        script = json.dumps({"folder": str(self._folder), **script})
+        return {"PYTHONPATH": str(self._folder), "STAND_IN_SCRIPT": script}
+
+    def started(self, count=0):
+        """The pid, role, argv and env of each, once there are `count`. Decode comes first."""
+        eventually(lambda: len(list(self._folder.glob("*.engine"))) >= count)
+        records = [json.loads(path.read_text()) for path in self._folder.glob("*.engine")]
+        return sorted(records, key=lambda record: record["role"])
+
+
+@pytest.fixture
+def stand_ins(tmp_path):
+    return StandIns(tmp_path / "stand-ins")

@@ -1,0 +1,88 @@
+"""Takes the place of vLLM's server, with a child and a grandchild as a real engine has.
+
+STAND_IN_SCRIPT is JSON. It may tell a role to load (for ever), garble (the cache) or crash, and not to serve.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import msgspec
+
+from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility, Descriptor
+from kvbaton.protocol.routes import DESCRIPTOR_PATH, SECRET_HEADER, deployment_secret, secret_proof
+from kvbaton.protocol.transfer import Receipt
+
+parser = argparse.ArgumentParser()
+for flag in ("--host", "--port", "--served-model-name", "--kv-transfer-config"):
+    parser.add_argument(flag)
+args, _ = parser.parse_known_args()
+role = "prefill" if "kv_producer" in args.kv_transfer_config else "decode"
+script = json.loads(os.environ["STAND_IN_SCRIPT"])
+folder = Path(script["folder"])
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.path == "/v1/models":
+            self.answer({"data": [{"id": args.served_model_name}]})
+        elif self.headers[SECRET_HEADER] != secret_proof(deployment_secret()):
+            self.answer({}, 403)
+        elif self.path == DESCRIPTOR_PATH:
+            shared = Compatibility(PROTOCOL_VERSION, args.served_model_name, "", "", "")
+            facts = {
+                "node": "",
+                "tensor_parallel": 1,
+                "transport": "tcp",
+                "kernels": "cpu",
+                "dtype": "float32",
+            }
+            sizes = {"block_size": 128, "max_model_len": 512, "vocab_size": 100}
+            self.answer(Descriptor(role, args.port, shared, ("tcp://127.0.0.1:1",), True, **facts, **sizes))
+        else:
+            self.answer(Receipt(None, 1000, 4000, 0.001, 1.0, 10000.0))
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/tokenize":
+            self.answer({}, 200 if script.get("chat", True) else 400)
+        else:
+            top = {"a": -9.0, "b": -0.1} if script.get(role) == "garble" else {"a": -0.1, "b": -9.0}
+            self.answer({"choices": [{"text": f"from {self.path}", "logprobs": {"top_logprobs": [top]}}]})
+
+    def answer(self, value, status=200):
+        body = msgspec.json.encode(value)
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def crash(*_):
+    print("RuntimeError: Engine core initialization failed. See root cause above.")
+    sys.exit("kvbaton.errors.KvbatonError: the [bold] cache is odd: mend it")
+
+
+signal.signal(signal.SIGUSR1, crash)
+deaf = "trap '' TERM; " if script.get("deaf") else ""
+family = subprocess.Popen(["sh", "-c", f"{deaf}sleep 300 & echo; wait"], stdout=subprocess.PIPE)
+family.stdout.readline()
+record = {"pid": os.getpid(), "role": role, "argv": sys.argv[1:], "env": dict(os.environ)}
+(folder / f"{args.port}.part").write_text(json.dumps(record))
+(folder / f"{args.port}.part").rename(folder / f"{args.port}.engine")
+print("INFO 01-01 00:00:00 [runner.py:1] Starting to load model")
+
+if script.get(role) == "crash":
+    crash()
+if script.get(role) == "load":
+    family.wait()
+ThreadingHTTPServer((args.host, int(args.port)), Handler).serve_forever()

@@ -1,0 +1,136 @@
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from kvbaton.cli import installation
+from kvbaton.errors import KvbatonError
+
+MANIFEST = "apiVersion: kvbaton.io/v1alpha1\nkind: ModelDeployment\nspec:\n  model: a/b\n"
+
+
+@pytest.fixture
+def refusal(kvbaton, stand_ins):
+    """The one line that a command ends with, having started no engine."""
+
+    def run(*args, **env):
+        line = kvbaton(*args, **stand_ins.env(), **env).error()
+        assert not stand_ins.started()
+        return line
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--prefill-tp", 2], "prefill TP 2 does not fit the 9 attention heads"),
+        (["--decode", 0], "decode.replicas is 0: it must be greater than or equal to 1"),
+        (["--codec", "auto"], "'c8'"),
+        (["--max-model-len", 64], "vLLM's flags go after `--`"),
+        (["--", "-tp", 3], "--prefill-tp"),
+        (["--api-key", ""], "the API key is empty"),
+        (["--host", "192.0.2.1"], "'192.0.2.1' is not an address of this machine"),
+        (["-f", "chat.yaml"], "-f describes the whole deployment: set spec.model in chat.yaml"),
+    ],
+)
+def test_a_bad_flag_ends_serve_in_one_line(refusal, model, flags, message):
+    assert message in refusal("serve", model, "--port", 0, *flags)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["serve"], "no model given"),
+        (["serve", "-f", "absent.yaml"], "cannot read absent.yaml (No such file or directory)"),
+        (["serve", "./absent/[b]", "--port", 0], "./absent/[b] is neither a folder nor a Hugging Face model"),
+        (["serve", ".", "--port", 0], ". has no config.json"),
+        (["prefill", "a/b", "--host", "0.0.0.0", "--port", 0], "set VLLM_HOST_IP"),
+        (["router", "--decode", "127.0.0.1:1"], "add --prefill URL"),
+        (["router", "--split", "never", "--decode", "127.0.0.1:1,127.0.0.1:2"], "is not a worker's URL"),
+    ],
+)
+def test_a_bad_command_ends_in_one_line(refusal, args, message):
+    assert message in refusal(*args)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("  prefil: {}", "chat.yaml: spec.prefil is not a field: did you mean prefill?"),
+        ("  accelerator: ascend", "kernels for the CPU only"),
+    ],
+)
+def test_a_bad_manifest_ends_in_one_line(refusal, tmp_path, line, message):
+    (tmp_path / "chat.yaml").write_text(MANIFEST + line)
+    assert message in refusal("serve", "-f", tmp_path / "chat.yaml", "--port", 0)
+
+
+def test_a_broken_config_is_named(refusal, model):
+    (model / "config.json").write_text("{")
+    assert f"cannot read {model}/config.json" in refusal("decode", model, "--port", 0)
+
+
+@pytest.mark.parametrize(
+    "args", [["serve", "a/b"], ["decode", "a/b"], ["router", "--split=never", "--decode=127.0.0.1:1"]]
+)
+def test_a_busy_port_is_named(refusal, args):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        assert f"port {port} is in use" in refusal(*args, "--port", port)
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        name = self.path.split("/")[2]
+        self.send_response({"gated": 401, "unknown": 404, "barred": 403}[name])
+        self.send_header("X-Error-Code", {"gated": "GatedRepo", "unknown": "RepoNotFound"}.get(name, ""))
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
+@pytest.fixture
+def hub():
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "offline", "message"),
+    [
+        ("unknown", None, "a/unknown is neither a folder nor a model on the hub: check its spelling"),
+        ("gated", None, "a/gated is gated: accept its terms"),
+        ("barred", None, "the hub answered 403 for a/barred"),
+        ("unknown", "1", "a/unknown is not downloaded and HF_HUB_OFFLINE is set"),
+    ],
+)
+def test_a_model_that_the_hub_will_not_give_is_explained(refusal, hub, tmp_path, name, offline, message):
+    env = {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline, "HF_TOKEN": None}
+    assert message in refusal("serve", f"a/{name}", "--port", 0, **env)
+
+
+def test_a_missing_extra_is_named(kvbaton, model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['mooncake'] = None")
+    line = kvbaton("serve", model, "--port", 0, PYTHONPATH=str(tmp_path)).error()
+    assert "engines need mooncake: install kvbaton with its [cpu] extra" in line
+
+
+def test_a_missing_library_is_named_with_its_package(monkeypatch):
+    monkeypatch.setitem(installation.SYSTEM_LIBRARIES, "libabsent.so.1", ("libabsent1", "absent-libs"))
+    with pytest.raises(KvbatonError, match=r"needs libabsent\.so\.1: run `apt-get install libabsent1`"):
+        installation.check_installation()
+
+
+@pytest.mark.parametrize("name", ["serve", "prefill", "decode", "router"])
+def test_help_gives_an_example_and_imports_no_engine(name):
+    argv = [sys.executable, "-X", "importtime", "-m", "kvbaton", name, "--help"]
+    done = subprocess.run(argv, capture_output=True, text=True, check=True)
+    assert f"Example: kvbaton {name} " in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "vllm"}

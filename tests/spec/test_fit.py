@@ -1,0 +1,52 @@
+import pytest
+
+from kvbaton.errors import KvbatonError
+from kvbaton.spec.deployment import Spec
+from kvbaton.spec.fit import check_fit
+
+GROUPED = {"num_attention_heads": 12, "num_key_value_heads": 2}
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
+
+
+def check(config, size=1, args=()):
+    spec = Spec.model_validate({"model": "a/b", "decode": {"tensorParallel": size}, "engineArgs": args})
+    check_fit(spec, "decode", config)
+
+
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [
+        (GROUPED, [1, 2, 4, 6, 12]),
+        ({"text_config": GROUPED}, [1, 2, 4, 6, 12]),
+        ({"num_attention_heads": 9, "num_key_value_heads": 3, "layer_types": ["full_attention"]}, [1, 3, 9]),
+        ({"n_head": 12}, [1, 2, 3, 4, 6, 12]),
+    ],
+)
+def test_only_sizes_that_fit_the_heads_pass_and_the_rest_are_told_which(config, sizes):
+    for size in range(1, 25):
+        if size in sizes:
+            check(config, size)
+        else:
+            with pytest.raises(KvbatonError, match=f"decode TP {size} .* {', '.join(map(str, sizes))}$"):
+                check(config, size)
+
+
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [
+        ({"kv_lora_rank": 512}, "MLA"),
+        ({"layer_types": ["linear_attention", "full_attention"]}, "recurrent state"),
+        ({"text_config": SLIDING}, "sliding-window"),
+    ],
+)
+def test_an_unsupported_cache_is_refused_by_name(config, kind):
+    with pytest.raises(KvbatonError, match=kind):
+        check(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "args"),
+    [(SLIDING, ["--disable-sliding-window"]), (GROUPED, ["--hf-overrides", "{}"]), ({"heads": "?"}, [])],
+)
+def test_what_the_config_does_not_settle_is_left_to_the_engine(config, args):
+    check(config, 3, args)
