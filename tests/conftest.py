@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _turn(item):
-    """Quick tests first. Then the engine tests, by `engine(turn=N)`, so that those that share engines meet."""
+    """Quick tests first. Then the engine tests, by `engine(turn=N)`, so those that share engines meet."""
     marker = item.get_closest_marker("engine")
     return marker.kwargs.get("turn", 0) if marker else -1
 

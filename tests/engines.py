@@ -94,7 +94,7 @@ class Engine:
         self.url = f"http://127.0.0.1:{port}"
         args = [
             *("--served-model-name", MODEL, "--dtype", "float32", "--max-model-len", str(MAX_MODEL_LEN)),
-            *("--kv-cache-memory-bytes", str(64 << 20)),
+            *("--kv-cache-memory-bytes", str(32 << 20)),
             *wanted.args,
         ]
         role = "decode" if wanted.role == "plain" else wanted.role

@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 class Inspector:
     def poison(self):
-        """Attention multiplies masked rows by zero, so a row that a hand-over leaves alone spoils the answer."""
+        """Attention multiplies masked rows by zero, so a row that is left alone spoils the answer."""
         for cache in self.model_runner.kv_caches:
             cache.fill_(float("nan"))
 
@@ -89,4 +89,4 @@ class Inspector:
 
     def stall_reads(self):
         """On decode: reads stay pending, as they do on a frozen link."""
-        mock.patch.object(get_kv_transfer_group()._rank.transport, "outcome", lambda handle: None).start()
+        mock.patch.object(get_kv_transfer_group()._rank.transport, "outcome", return_value=None).start()

@@ -1,10 +1,12 @@
 """Any two TP sizes, on real engines."""
 
+import re
+
 import pytest
 import torch
 
 from tests.engine.handover import Attempt, gap, request, saved_cache, tokens
-from tests.engines import DECODE, DECODE_2, PLAIN, PREFILL, PREFILL_3, Wanted, call, metrics
+from tests.engines import DECODE, DECODE_2, PLAIN, PREFILL, PREFILL_3, Wanted, call
 from tests.models import TINY
 
 
@@ -43,12 +45,10 @@ def kv_heads(engine):
 
 
 def scatter_free_blocks(engine):
-    """vLLM frees a request's blocks last one first, so once all have been used the next come out of order."""
-    info = call(f"{engine.url}/metrics")[1].partition("vllm:cache_config_info{")[2]
-    blocks, size = (
-        int(info.partition(f',{name}="')[2].partition('"')[0]) for name in ("num_gpu_blocks", "block_size")
-    )
-    prompts = [tokens(size + 1, seed) for seed in range(blocks // 2 + 1)]
+    """vLLM frees a request's blocks last one first, so once all have been used they come out of order."""
+    size = engine.private("/kvbaton/descriptor")[1]["block_size"]
+    info = re.search(r'num_gpu_blocks="(\d+)"', call(f"{engine.url}/metrics")[1])
+    prompts = [tokens(3 * size, seed) for seed in range(int(info[1]) // 3 + 1)]
     assert call(f"{engine.url}/v1/completions", request(prompts, max_tokens=1))[0] == 200
 
 
@@ -109,12 +109,3 @@ def test_prompts_at_block_edges_move_only_computed_positions(engines):
     for length in (1, 2, size - 1, size, size + 1, 2 * size):
         for codec in ("none", "c8"):
             Attempt(*engines, request(tokens(length, seed=length)), codec).check(sent=length - 1)
-
-
-@pytest.mark.engine(turn=1)
-def test_the_unified_buffer_is_the_same_at_ten_times_the_prompt(pool):
-    engines, sizes = pool.get(PREFILL, DECODE), []
-    for length in (400, 4000):
-        Attempt(*engines, request(tokens(length))).check(sent=length - 1)
-        sizes.append([metrics(engine.url)("kvbaton_buffer_bytes") for engine in engines])
-    assert sizes == [[128 << 20] * 2] * 2

@@ -141,7 +141,7 @@ def test_no_hand_over_is_consumed_twice(engines):
 def test_a_request_that_decode_rejects_frees_prefill_at_once(pair):
     attempt = Attempt(*pair, request(tokens(200)))
     attempt.offer()
-    assert attempt.collect(max_tokens=4000)[0] == 400
+    assert attempt.collect(max_tokens=-1)[0] == 400
     wait_idle(*pair)
 
 

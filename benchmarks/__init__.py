@@ -1,0 +1,1 @@
+"""Each benchmark measures ours beside its yardstick in one run, and prints ratios."""

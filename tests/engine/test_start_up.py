@@ -1,0 +1,112 @@
+"""What a worker checks before it serves, on vLLM's real classes and cache operator but with no engine."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvbaton.engine.identity import prompt_of, sample_weights
+from kvbaton.engine.proof import prove_layout
+from kvbaton.errors import KvbatonError
+from kvbaton.kernels.cpu import CpuKernels
+from kvbaton.kernels.wire import Lines, Pages
+from kvbaton.kv_transfer.layout import AMX_KEYS, AMX_VALUES, CHANNEL_MAJOR, CPU_LAYOUTS, TOKEN_MAJOR
+from kvbaton.kv_transfer.planes import Shard
+from kvbaton.kv_transfer.rank import Cache
+from kvbaton.protocol.descriptor import difference
+from tests.kv_transfer.caches import WIDTH, planes
+
+
+def prove(layouts):
+    from vllm import _custom_ops
+
+    memory = torch.zeros(5, 2, 2, 64 * WIDTH)
+    pages = [Pages(layouts[lines].view(memory[:, :, lines], 64), lines) for lines in Lines]
+
+    def write(layer, keys, values, slots):
+        halves = memory.view(5, 2, 128, WIDTH).chunk(2, dim=2)
+        _custom_ops.cpu_attn_reshape_and_cache(keys, values, *halves, slots, "vec")
+
+    prove_layout(Cache(Shard(planes(2, layers=1), 0, 1), pages, CpuKernels(pages)), write)
+    return memory
+
+
+def test_the_right_layout_is_proved_and_leaves_no_markers():
+    assert not prove(CPU_LAYOUTS["vec"]).any()
+
+
+@pytest.mark.parametrize(
+    ("layouts", "plane"),
+    [((TOKEN_MAJOR, TOKEN_MAJOR), "K"), ((AMX_KEYS, AMX_VALUES), "K"), ((CHANNEL_MAJOR, AMX_VALUES), "V")],
+)
+def test_a_layout_of_the_right_shape_but_the_wrong_order_is_named(layouts, plane):
+    with pytest.raises(KvbatonError, match=f"layout of {plane} in layer0"):
+        prove(layouts)
+
+
+def check(kind="FullAttentionSpec", cache_dtype="auto", parallel=None, **fields):
+    from vllm.v1 import kv_cache_interface as interface
+
+    from kvbaton.engine.discovery import check_supported
+
+    if kind != "MambaSpec":
+        fields = {"num_kv_heads": 1, "head_size": 64, "dtype": torch.float32, **fields}
+    spec = getattr(interface, kind)(block_size=128, **fields)
+    sizes = dict.fromkeys(["pipeline", "data", "decode_context", "prefill_context"], 1) | (parallel or {})
+    config = SimpleNamespace(
+        parallel_config=SimpleNamespace(**{f"{name}_parallel_size": size for name, size in sizes.items()}),
+        device_config=SimpleNamespace(device_type="cpu"),
+        cache_config=SimpleNamespace(cache_dtype=cache_dtype),
+    )
+    check_supported(config, interface.KVCacheConfig(8, [], [interface.KVCacheGroupSpec(["layers.3"], spec)]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ({"kind": "MLAAttentionSpec"}, r"layers\.3 .* \(MLA\)"),
+        ({"kind": "SlidingWindowSpec", "sliding_window": 256}, "sliding-window"),
+        ({"sliding_window": 256}, "sliding-window"),
+        ({"kind": "MambaSpec", "shapes": ((4,),), "dtypes": (torch.float32,)}, "recurrent state"),
+        ({"kind": "SinkFullAttentionSpec"}, "SinkFullAttentionSpec"),
+        ({"dtype": torch.uint8, "cache_dtype": "fp8"}, r"quantized cache \(fp8\)"),
+        ({"parallel": {"pipeline": 2}}, "pipeline_parallel_size is 2"),
+    ],
+)
+def test_what_cannot_be_carried_is_refused_by_name(arguments, name):
+    check()
+    with pytest.raises(KvbatonError, match=name):
+        check(**arguments)
+
+
+def test_all_that_kv_depends_on_is_in_a_requests_digest():
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+    from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+    from vllm.v1.request import Request
+
+    def digest(tokens=(1, 2, 3), **fields):
+        return prompt_of(Request("id", list(tokens), SamplingParams(), None, **fields))
+
+    def image(name):
+        return [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(0, 2))]
+
+    assert difference(digest(), digest(priority=5)) is None
+    for field, one, other in [
+        ("tokens", digest(), digest((1, 2, 4))),
+        ("salt", digest(), digest(cache_salt="tenant")),
+        ("adapter", digest(), digest(lora_request=LoRARequest("sql", 1, "folder"))),
+        ("media", digest(mm_features=image("cat")), digest(mm_features=image("dog"))),
+        ("media", digest(prompt_embeds=torch.zeros(3, 4)), digest(prompt_embeds=torch.ones(3, 4))),
+    ]:
+        assert difference(one, other).startswith(f"{field} differs")
+
+
+def test_weights_are_known_by_content_and_a_hundredth_of_it_changed_shows(tmp_path):
+    weights = bytearray(8 << 20)
+    for name in ("a", "copy"):
+        (tmp_path / name).write_bytes(weights)
+    weights[5_000_000:5_080_000] = b"\x01" * 80_000
+    (tmp_path / "tuned").write_bytes(weights)
+    first, copy, tuned = (sample_weights([tmp_path / name]) for name in ("a", "copy", "tuned"))
+    assert first == copy != tuned

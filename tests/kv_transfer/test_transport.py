@@ -1,0 +1,114 @@
+"""The real Mooncake, the real threads and the real sockets, with no engine."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+
+import pytest
+import torch
+
+from kvbaton.decode_worker.rank import DecodeRank
+from kvbaton.decode_worker.receiver import Load
+from kvbaton.errors import KvbatonError
+from kvbaton.kv_transfer.buffer import Slots, UnifiedBuffer
+from kvbaton.kv_transfer.machine import Timing
+from kvbaton.kv_transfer.node import Node
+from kvbaton.kv_transfer.planes import Shard
+from kvbaton.kv_transfer.sockets import Sockets
+from kvbaton.kv_transfer.transport import Transport
+from kvbaton.prefill_worker.leases import Leases
+from kvbaton.prefill_worker.rank import PrefillRank
+from kvbaton.prefill_worker.sender import Mark
+from kvbaton.protocol.messages import Grant
+from kvbaton.protocol.transfer import DecodeParams
+from tests.engines import until
+from tests.kv_transfer.caches import Paged, planes, rows
+from tests.protocol.world import descriptor, prompt
+
+HOST = "127.0.0.1"
+SMALL = Slots(count=4, size=128 << 10)
+PEER = f"""
+import sys
+from kvbaton.kv_transfer.buffer import Slots, UnifiedBuffer
+from kvbaton.kv_transfer.transport import Transport
+
+buffer = UnifiedBuffer({SMALL})
+buffer.slots[0].fill_(7)
+transport = Transport("{HOST}", "tcp", buffer)
+print(transport.segment, buffer.address, flush=True)
+sys.stdin.read()
+"""
+
+
+def final_outcome(transport, handle):
+    return until(lambda: [done] if (done := transport.outcome(handle)) is not None else None, "the read")[0]
+
+
+def test_a_read_stays_pending_while_its_peer_is_frozen_and_fails_once_it_is_dead():
+    buffer = UnifiedBuffer(SMALL)
+    assert buffer.address % (2 << 20) == 0
+    transport = Transport(HOST, "tcp", buffer)
+    with subprocess.Popen(
+        [sys.executable, "-c", PEER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as peer:
+        try:
+            segment, address = peer.stdout.readline().decode().split()
+            assert final_outcome(transport, transport.start_read(segment, int(address), 0, 1000))
+            assert buffer.slots[0].sum() == 7 * 1000
+
+            peer.send_signal(signal.SIGSTOP)
+            os.waitpid(peer.pid, os.WUNTRACED)
+            handle = transport.start_read(segment, int(address), 1, 1000)
+            time.sleep(0.2)
+            assert transport.outcome(handle) is None
+        finally:
+            peer.kill()
+    assert final_outcome(transport, handle) is False
+
+
+def test_rdma_is_refused_where_there_is_none(monkeypatch):
+    monkeypatch.setenv("MC_FORCE_TCP", "1")
+    with pytest.raises(KvbatonError, match="no RDMA device"):
+        Transport(HOST, "rdma", UnifiedBuffer(SMALL))
+
+
+def test_an_address_of_another_machine_is_refused():
+    with pytest.raises(KvbatonError, match=r"cannot listen on 192\.0\.2\.1"):
+        Sockets("192.0.2.1")
+
+
+@pytest.mark.parametrize("tokens", [300, 3000])
+def test_a_cache_many_times_the_unified_buffer_passes_through_it(tokens):
+    """Three ranks to two, from one CPU layout and block size to another."""
+    model, transfer = planes(6, dtype=torch.bfloat16), uuid.uuid4().hex
+    values = rows(model, tokens)
+    sources = [Paged(Shard(model, rank, 3), tokens, 128, "amx").fill(values) for rank in range(3)]
+    targets = [Paged(Shard(model, rank, 2), tokens, 32, "vec") for rank in range(2)]
+    senders = [PrefillRank(source.cache, HOST, "tcp", SMALL, Timing()) for source in sources]
+    receivers = [DecodeRank(target.cache, HOST, "tcp", SMALL, Timing()) for target in targets]
+    grant = Grant(transfer, tuple(rank.address for rank in senders))
+    scheduler = Node(Leases(descriptor("prefill", "boot"), grant.ranks, Timing()), Sockets(HOST))
+    params = DecodeParams(transfer, scheduler.address, "boot", "none")
+
+    with contextlib.ExitStack() as stack:
+        for node in (scheduler, *senders, *receivers):
+            node.start()
+            stack.callback(node.close)
+        with scheduler.locked() as leases:
+            leases.offer(transfer, prompt("any"))
+        for rank, target in zip(receivers, targets, strict=True):
+            with rank.locked() as receiver:
+                load = Load("request", params, "decode", grant, target.blocks, 0, tokens - 1, tokens)
+                receiver.begin(load, time.monotonic())
+        for rank, source in zip(senders, sources, strict=True):
+            with rank.locked(wake=True) as sender:
+                sender.advance(transfer, Mark(source.blocks, tokens, tokens))
+        assert [rank.endings.get(timeout=30).failure for rank in receivers] == [None, None]
+
+    held = torch.cat([target.read() for target in targets], dim=2)
+    assert torch.equal(held[:, : tokens - 1], values[:, :-1])
+    assert not held[:, tokens - 1 :].any()

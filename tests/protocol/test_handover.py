@@ -1,0 +1,220 @@
+"""The protocol, with time injected and no sockets."""
+
+import random
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvbaton.protocol import messages
+from kvbaton.protocol.messages import Commit, Credit, Frame, Piece, Refusal
+from tests.protocol.world import COMPATIBILITY, SLOTS, TIMING, World, descriptor
+
+FAULTS = ["lose", "repeat", "wait", "preempt", "abort", "fail a read"]
+sizes = st.sampled_from([1, 2, 3, 12])
+
+
+def run_at_random(world, requests, faults, rng):
+    def some(items):
+        return rng.randrange(len(items))
+
+    actions = {
+        "compute": lambda: world.compute(rng.choice(requests), rng.randrange(50, 250)),
+        "claim": lambda: world.claim(rng.choice(requests)),
+        "step prefill": world.step_prefill,
+        "step decode": world.step_decode,
+        "pack": lambda: world.pack(rng.choice(list(world.senders))),
+        "read": lambda: world.start_read(rng.choice(list(world.receivers))),
+        "land": lambda: world.reads and world.land(some(world.reads)),
+        "deliver": lambda: world.network and world.deliver(some(world.network)),
+        "lose": lambda: world.network and world.network.pop(some(world.network)),
+        "repeat": lambda: world.network and world.deliver(some(world.network), keep=True),
+        "wait": lambda: world.wait(rng.choice([1, 1, TIMING.unread + 1])),
+        "preempt": lambda: world.preempt(rng.choice(requests)),
+        "abort": lambda: world.abort(rng.choice(requests)),
+        "fail a read": lambda: world.reads and world.land(some(world.reads), succeeded=False),
+    }
+    weights = {name: rng.choice([1, 5, 20]) for name in actions if name not in FAULTS}
+    weights |= {name: 3 if name == "repeat" else 0.3 for name in faults}
+    for name in rng.choices(list(weights), list(weights.values()), k=800):
+        actions[name]()
+        world.collect_messages()
+    for request in requests:
+        world.compute(request)
+        world.claim(request)
+    world.settle(int(TIMING.stall + TIMING.lease + 5))
+
+
+@settings(max_examples=150)
+@given(sizes, st.lists(sizes, min_size=1, max_size=3), st.sets(st.sampled_from(FAULTS)), st.integers())
+def test_whatever_goes_wrong_a_success_is_whole_and_nothing_stays_held(prefill_tp, decode_tps, faults, seed):
+    world = World(prefill_tp, decode_tps)
+    requests = [world.request(f"r{n}", f"d{n % len(decode_tps)}") for n in range(4)]
+    run_at_random(world, requests, faults, random.Random(seed))
+    for request in requests:
+        assert world.is_whole(request) or not request.succeeded
+        assert len(request.endings) == request.loading * len(world.ranks[request.decode])
+        assert request.closings <= 1
+        assert not request.blocks_are_its_own, "prefill still holds blocks"
+        if faults <= {"repeat"}:
+            assert request.succeeded, "late and repeated messages must do no harm"
+    assert not world.held()
+
+
+def started(world, name="r", decode="d0"):
+    request = world.request(name, decode)
+    world.compute(request)
+    world.claim(request)
+    return request
+
+
+def test_frames_flow_while_prefill_computes_but_a_group_waits_for_its_extent():
+    world = World()
+    request = world.request("r")
+    world.claim(request)
+    world.settle()
+    assert not request.loading
+
+    world.compute(request, 300)
+    world.settle(1)
+    assert {len(rows) for rows in request.cache.values()} == {256}
+
+    world.compute(request)
+    world.settle()
+    assert request.succeeded
+    assert world.is_whole(request)
+
+
+def test_a_preemption_under_the_packer_is_never_committed():
+    world = World()
+    request = world.request("r")
+    world.compute(request, 399)
+    world.claim(request)
+    world.settle()
+    world.preempt(request)
+    world.settle()
+    assert request.endings == {"d0r0": "preempted"}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_prefill_says_no_to_a_commit_after_a_preemption(ranks):
+    world = World()
+    request = world.request("r")
+    world.compute(request, 399)
+    world.preempt(request)
+    world.leases.receive("peer", Commit("r", 0, ranks), 0)
+    assert world.leases.outbox == [("peer", Refusal("r", "preempted"))]
+
+
+def test_an_unclaimed_lease_expires_and_a_late_claim_is_an_explicit_miss():
+    world = World()
+    request = world.request("r")
+    world.compute(request)
+    world.settle(int(TIMING.lease))
+    assert request.blocks_are_its_own
+    world.settle(1)
+    assert not world.held()
+    world.claim(request)
+    world.settle()
+    assert "lease expired" in request.endings["d0r0"]
+    assert world.leases.report("").figures["leases_expired"] == 1
+
+
+def test_a_full_decode_keeps_its_lease_alive_but_not_past_the_maximum_age():
+    world = World()
+    world.step_decode = lambda: None
+    request = started(world)
+    world.settle(int(TIMING.max_age))
+    assert request.blocks_are_its_own
+    world.settle(1)
+    assert not request.blocks_are_its_own
+    assert "maximum age" in world.claims["d0"].answer("r").reason
+
+
+def test_a_silent_prefill_ends_the_request_by_a_deadline():
+    world = World()
+    world.leases.receive = lambda *_: None
+    request = started(world)
+    world.settle(int(TIMING.lease) + 1)
+    assert "did not answer" in request.endings["d0r0"]
+
+
+def test_a_transfer_that_prefill_never_sees_ends_by_a_deadline():
+    world = World()
+    request = world.request("r")
+    world.claim(request)
+    world.settle(int(TIMING.stall) + 2)
+    assert "did not reach prefill" in request.endings["d0r0"]
+
+
+def test_a_frozen_decode_holds_half_the_slots_and_delays_nobody():
+    world = World(decode_tps=(1, 1))
+    world.frozen = {"d0r0"}
+    for name in "abc":
+        started(world, name, "d0")
+    world.settle()
+    assert world.held()["p0", "buffer_slots_in_use"] == SLOTS.count // 2
+    healthy = started(world, "healthy", "d1")
+    world.settle()
+    assert healthy.succeeded
+
+
+def test_a_read_that_thaws_after_its_slot_was_reused_fails_even_if_the_refusal_is_lost():
+    world = World(decode_tps=(1, 1, 1))
+    world.frozen = {"d0r0", "d1r0"}
+    frozen = [started(world, name, name) for name in ("d0", "d1")]
+    world.settle()
+    deliver = world.deliver
+    world.deliver = lambda n: world.network.pop(n) if isinstance(world.network[n][2], Refusal) else deliver(n)
+    waiting = started(world, "waiting", "d2")
+    world.settle(int(TIMING.unread))
+    assert not waiting.endings
+    world.settle(2)
+    assert waiting.succeeded
+
+    world.frozen = set()
+    world.settle(int(TIMING.stall) + 1)
+    assert any(label == "wrong" for one in frozen for rows in one.cache.values() for _, label in rows)
+    assert all(request.endings and not request.succeeded for request in frozen)
+    assert not world.held()
+
+
+def test_transfers_take_turns_at_the_packer():
+    world = World(decode_tps=(1, 1))
+    pack, world.pack = world.pack, lambda name: None
+    started(world, "a", "d0")
+    started(world, "b", "d1")
+    world.settle()
+    assert [pack("p0").fetch.transfer for _ in range(4)] == ["a", "b", "a", "b"]
+
+
+@pytest.mark.parametrize("field", COMPATIBILITY.__struct_fields__)
+def test_a_peer_that_differs_is_refused_by_the_name_of_the_field(field):
+    world = World()
+    other = msgspec.structs.replace(COMPATIBILITY, **{field: 99 if field == "protocol" else "other"})
+    world.claims["d0"].descriptor = descriptor("decode", "d0", other)
+    request = started(world)
+    world.settle()
+    assert request.endings["d0r0"].startswith(f"{field} differs")
+    assert not request.cache
+    assert not world.held()
+
+
+def test_rows_that_were_not_asked_for_are_never_read():
+    world = World()
+    world.pack = lambda name: None
+    request = started(world)
+    world.settle()
+    world.receivers["d0r0"].receive("p0", Frame("r", 0, "p0", 0, (Piece(0, 0, 6, 0, 4000),)), 0)
+    world.settle()
+    assert "not asked for" in request.endings["d0r0"]
+    assert not request.cache
+
+
+def test_a_message_needs_the_deployments_secret():
+    data = messages.encode(Credit("r", 1, 2), b"ours")
+    assert messages.decode(data, b"ours") == Credit("r", 1, 2)
+    for forged, secret in ((data, b"theirs"), (data[:-1] + b"\x03", b"ours"), (b"", b"ours")):
+        with pytest.raises(ValueError, match="secret"):
+            messages.decode(forged, secret)
