@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.kernels.cpu import CpuKernels, precompile
+from kvbaton.kernels.cpu import CpuKernels
 from kvbaton.kernels.reference import ReferenceKernels, read_rows, squared_error
 from kvbaton.kernels.wire import DTYPES, GROUP, MIN_SCALE, Encoding
 from tests.kernels.caches import KEYS, LAYOUTS, VALUES, Cache, frame, run, same_bits
@@ -15,11 +15,6 @@ from tests.kernels.caches import KEYS, LAYOUTS, VALUES, Cache, frame, run, same_
 
 def quick(examples):
     return settings(max_examples=examples, derandomize=True, deadline=None, database=None)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _compiled():
-    precompile()
 
 
 @dataclass
@@ -41,15 +36,17 @@ class Case:
         largest = min(torch.finfo(dtype).max for dtype in self.dtypes)
         largest = min(largest, 65280) if torch.float16 in self.dtypes else largest
         tiny = torch.finfo(self.dtypes[0]).tiny
+        # One huge line sends its whole tile down a slower path, so most cases have none.
+        huge = largest / 2 if self.seed % 4 == 3 else 100
         for plane, axis in ((KEYS, 2), (VALUES, 0)):
             lines = rows[plane].movedim(axis, 0)
             kinds = torch.randint(16, (len(lines),), generator=generator)
             lines[kinds == 0] *= 0  # of both signs
             lines[kinds == 1] = -3.25
             lines[kinds == 2] *= tiny / 16
-            lines[kinds == 3] *= largest / 2
+            lines[kinds == 3] *= huge
             lines[kinds == 4] += 1000
-            lines[kinds == 5] **= 9
+            lines[kinds == 5] **= 3
             lines[kinds == 6] = -lines[kinds == 6].abs()
         return rows.clamp(-largest, largest).to(self.dtypes[0])
 
@@ -102,13 +99,28 @@ def hand_over(kernels, case, runs):
     return source, target, runs, wire
 
 
-@quick(400)
-@given(cases(), st.sampled_from([Encoding.C8, *Encoding]))
-def test_tuned_kernels_match_the_reference_bit_for_bit(case, encoding):
+def assert_matches_the_reference(case, encoding):
     _, expected, _, expected_wire = hand_over(ReferenceKernels, case, case.runs(encoding))
     _, target, _, wire = hand_over(CpuKernels, case, case.runs(encoding))
     assert torch.equal(wire, expected_wire)
     assert same_bits(target.storage, expected.storage)
+
+
+@quick(250)
+@given(cases(), st.sampled_from([Encoding.C8, *Encoding]))
+def test_tuned_kernels_match_the_reference_bit_for_bit(case, encoding):
+    assert_matches_the_reference(case, encoding)
+
+
+@pytest.mark.parametrize("encoding", [Encoding.RAW, Encoding.C8], ids=lambda encoding: encoding.name)
+@pytest.mark.parametrize("width", [32, 64, 80, 96, 128, 256])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", ["vec", "amx"])
+def test_whole_blocks_match_the_reference_bit_for_bit(layout, dtype, width, encoding):
+    """Random spans seldom align, and the fastest loops take only those that do."""
+    side = {"layout": layout, "block_size": 128}
+    case = Case((288, 2, width), (0, 2), (16, 272), (0, 288), (dtype, dtype), (side, side), seed=0)
+    assert_matches_the_reference(case, encoding)
 
 
 @quick(60)

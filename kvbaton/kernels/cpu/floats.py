@@ -53,13 +53,18 @@ class Format:
         """The bits nearest to finite float32 values, ties to even."""
         if self.dtype == torch.float16:
             return values.cast("fptrunc", F16).cast("bitcast", I16)
-        bits = values.cast("bitcast", I32)
         if self.dtype == torch.bfloat16:
-            return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).cast("trunc", I16)
-        return bits
+            return (round_to_upper_half(values) >> 16).cast("trunc", I16)
+        return values.cast("bitcast", I32)
 
     def peak(self, magnitudes: Value) -> Value:
-        return self.widen(magnitudes.reduce("smax")).cast("bitcast", I32)
+        return self.widen(magnitudes.reduce("max")).cast("bitcast", I32)
+
+
+def round_to_upper_half(values: Value) -> Value:
+    """Words whose upper halves are the bfloat16 nearest to finite float32 values, ties to even."""
+    bits = values.cast("bitcast", I32)
+    return bits + 0x7FFF + ((bits >> 16) & 1)
 
 
 def formats(code: Code, dtype: Value) -> Iterator[Format]:

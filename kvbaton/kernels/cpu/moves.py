@@ -1,75 +1,94 @@
 """Vector loops that move values, unchanged, between a patch of one block and plain lines.
 
 Value `at` of line `line` lies at `head + line_offsets[line] + value_offsets[at]` in the cache, and at
-`plain + line * pitch + at * itemsize` outside it. The same offset from `ahead` is prefetched.
+`plain + line * pitch + at * itemsize` outside it. `order` is one of those in `planes`.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
-from kvbaton.kernels.cpu.floats import formats
-from kvbaton.kernels.cpu.planes import CONTIGUOUS, PAIR_LANES, PAIRED
-from kvbaton.kernels.cpu.simd import I16, I64, Code, Value, Variable, routine
-
-_INTERLEAVE = [lane + half for lane in range(PAIR_LANES) for half in (0, PAIR_LANES)]
+from kvbaton.kernels.cpu.floats import Format, formats
+from kvbaton.kernels.cpu.planes import PAIR_LANES, PAIRED, STRIDED
+from kvbaton.kernels.cpu.simd import CACHE_LINE, I64, Code, Value, Variable, routine
 
 
-def _mover(name: str, gathering: bool) -> Callable[..., int]:
-    def move(
-        code: Code,
-        dtype: Value,
-        order: Value,
-        head: Value,
-        line_offsets: Value,
-        value_offsets: Value,
-        plain: Value,
-        pitch: Value,
-        count: Value,
-        length: Value,
-        ahead: Value,
-    ) -> None:
-        for form in formats(code, dtype):
-            for paired in code.tiers(order, (PAIRED, 0) if form.size == 2 else (0,)):
-                if paired:
-                    peak = Variable(code.constant(0, I16, 2 * PAIR_LANES))
-                    for line in code.range(count, 2):
-                        pair = head + (line_offsets + line * 8).load(I64)
-                        for at in code.range(length, PAIR_LANES):
-                            (ahead + line * pitch + at * 4).prefetch(4 * PAIR_LANES)
-                            cached = pair + (value_offsets + at * 8).load(I64)
-                            even = plain + line * pitch + at * 2
-                            if gathering:
-                                bits = cached.load(I16, 2 * PAIR_LANES)
-                                peak.set(peak.get().max(form.magnitude(bits)))
-                                even.store(bits.shuffle(range(0, 2 * PAIR_LANES, 2)))
-                                (even + pitch).store(bits.shuffle(range(1, 2 * PAIR_LANES, 2)))
-                            else:
-                                odd = (even + pitch).load(I16, PAIR_LANES)
-                                cached.store(even.load(I16, PAIR_LANES).shuffle(_INTERLEAVE, odd))
-                    code.result.set(form.peak(peak.get()))
-                    continue
-                adjacent = (length * order.min(CONTIGUOUS)).max(1)
-                for lanes in code.tiers(adjacent, (64 // form.size, 16 // form.size, 1)):
-                    peak = Variable(code.constant(0, form.bits, lanes))
-                    for line in code.range(count):
-                        row = head + (line_offsets + line * 8).load(I64)
-                        for at in code.sweep(length, lanes):
-                            offset = line * pitch + at * form.size
-                            (ahead + offset).prefetch(lanes * form.size)
-                            cached = row + (value_offsets + at * 8).load(I64)
-                            if gathering:
-                                bits = cached.load(form.bits, lanes)
-                                peak.set(peak.get().max(form.magnitude(bits)))
-                                (plain + offset).store(bits)
-                            else:
-                                cached.store((plain + offset).load(form.bits, lanes))
-                    code.result.set(form.peak(peak.get()))
-
-    move.__name__ = name
-    return routine(move)
+def _shapes(code: Code, dtype: Value, order: Value, length: Value) -> Iterator[tuple[Format, int, int]]:
+    """One branch for each format, number of lines in a vector, and number of values from each."""
+    for form in formats(code, dtype):
+        for paired in code.tiers(order, (PAIRED, 0) if form.size == 2 else (0,)):
+            if paired:
+                yield form, 2, PAIR_LANES
+            else:
+                adjacent = length.where(order.compare("!=", STRIDED), 1)
+                for lanes in code.tiers(adjacent, (CACHE_LINE // form.size, 16 // form.size, 1)):
+                    yield form, 1, lanes
 
 
-gather = _mover("gather", gathering=True)
-scatter = _mover("scatter", gathering=False)
+@routine
+def gather(
+    code: Code,
+    dtype: Value,
+    order: Value,
+    head: Value,
+    line_offsets: Value,
+    value_offsets: Value,
+    plain: Value,
+    pitch: Value,
+    count: Value,
+    length: Value,
+    ahead: Value,
+) -> None:
+    """Return the peak of what was moved, and prefetch as much from `ahead`."""
+    for form, together, lanes in _shapes(code, dtype, order, length):
+        peak = Variable(code.constant(0, form.bits, together * lanes))
+        for line in code.range(count, together):
+            row = head + (line_offsets + line * 8).load(I64)
+            for at in code.sweep(length, lanes):
+                (ahead + (line * length + at * together) * form.size).prefetch(together * lanes * form.size)
+                bits = (row + (value_offsets + at * 8).load(I64)).load(form.bits, together * lanes)
+                peak.set(peak.get().max(form.magnitude(bits)))
+                for nth in range(together):
+                    values = bits.shuffle(range(nth, together * lanes, together))
+                    (plain + (line + nth) * pitch + at * form.size).store(values)
+        code.result.set(form.peak(peak.get()))
+
+
+@routine
+def scatter(
+    code: Code,
+    dtype: Value,
+    order: Value,
+    head: Value,
+    line_offsets: Value,
+    value_offsets: Value,
+    plain: Value,
+    pitch: Value,
+    count: Value,
+    length: Value,
+) -> None:
+    """Other threads are sure to see the rows only after `publish`."""
+    for form, together, lanes in _shapes(code, dtype, order, length):
+        interleave = [nth * lanes + lane for lane in range(lanes) for nth in range(together)]
+        # Streamed stores want to follow the cache's own order, in which pairs of lines are the inner axis.
+        if together == 1:
+            walk = ((line, at) for line in code.range(count) for at in code.sweep(length, lanes))
+        else:
+            walk = ((line, at) for at in code.sweep(length, lanes) for line in code.range(count, together))
+        for line, at in walk:
+            if together > 1:
+                # `plain` is then read out of order, so the processor cannot guess that the next tile follows.
+                (plain + count * pitch + (at * count + line * lanes) * form.size).prefetch(CACHE_LINE)
+            first, *second = (
+                (plain + (line + nth) * pitch + at * form.size).load(form.bits, lanes)
+                for nth in range(together)
+            )
+            target = head + (line_offsets + line * 8).load(I64) + (value_offsets + at * 8).load(I64)
+            store = target.stream if together * lanes * form.size == CACHE_LINE else target.store
+            store(first.shuffle(interleave, *second))
+
+
+@routine
+def publish(code: Code) -> None:
+    code.fence()
 
 
 @routine

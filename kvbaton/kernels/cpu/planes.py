@@ -17,7 +17,7 @@ PAIR_LANES = 16
 # Strides and offsets are in bytes. `token_offsets` and `channel_offsets` are addresses of int64 tables.
 _PLACEMENT = ("address", "block_stride", "head_stride", "token_offsets", "channel_offsets")
 PLANE = np.dtype(
-    [(name, np.int64) for name in (*Geometry._fields, *_PLACEMENT, "itemsize", "order", "pitch")]
+    [(name, np.int64) for name in (*Geometry._fields, *_PLACEMENT, "itemsize", "order", "pitch", "stride")]
 )
 
 Offsets = npt.NDArray[np.int64]
@@ -40,9 +40,8 @@ class PlaneTable:
         tokens = self._axis(*view.shape[2:4], *strides[2:4])
         channels = self._axis(*view.shape[4:6], *strides[4:6])
         lines, values = (channels, tokens) if pages.lines == Lines.CHANNEL else (tokens, channels)
-        pitch = int(lines[1]) if len(lines) > 1 else 0
         placement = (view.data_ptr(), *strides[:2], tokens.ctypes.data, channels.ctypes.data)
-        return (*shape, *placement, size, _order(lines, values, size, pitch), pitch)
+        return (*shape, *placement, size, *_arrangement(lines, values, size))
 
     def _axis(self, *tiling: int) -> Offsets:
         """Layers share their tables, which then stay in the processor's cache."""
@@ -51,14 +50,22 @@ class PlaneTable:
         return self._offsets.setdefault(tiling, offsets.ravel())
 
 
-def _order(lines: Offsets, values: Offsets, itemsize: int, pitch: int) -> int:
-    if _steps(values, len(values), itemsize) and _steps(lines, len(lines), pitch):
-        return CONTIGUOUS
-    if itemsize == 2 and _steps(lines, 2, 2) and _steps(values, PAIR_LANES, 4):
-        return PAIRED
-    return STRIDED
+def _arrangement(lines: Offsets, values: Offsets, itemsize: int) -> tuple[int, int, int]:
+    """The order, the mean distance between lines, and that between a paired line's stretches."""
+    line, value = np.arange(len(lines)), np.arange(len(values))
+    pitch = _step(lines, 1)
+    if np.array_equal(values, value * itemsize) and np.array_equal(lines, line * pitch):
+        return CONTIGUOUS, pitch, 0
+    pitch, stride = _step(lines, 2) // 2, _step(values, PAIR_LANES)
+    if (
+        (itemsize, len(lines) % 2, len(values) % PAIR_LANES) == (2, 0, 0)
+        and np.array_equal(lines, line // 2 * 2 * pitch + line % 2 * 2)
+        and np.array_equal(values, value // PAIR_LANES * stride + value % PAIR_LANES * 4)
+    ):
+        return PAIRED, pitch, stride
+    return STRIDED, 0, 0
 
 
-def _steps(offsets: Offsets, period: int, step: int) -> bool:
-    """Whether the offsets come in whole groups of `period`, each rising by `step`."""
-    return len(offsets) % period == 0 and bool((np.diff(offsets.reshape(-1, period)) == step).all())
+def _step(offsets: Offsets, index: int) -> int:
+    """The offset at `index`. Where the axis is too short to have one, any positive step is right."""
+    return int(offsets[index]) if index < len(offsets) else 2

@@ -1,128 +1,174 @@
 """Vector loops between lines of floats and a C8 tile. Each step mirrors one of `reference`'s.
 
-The floats are `count` lines of `length` values, `pitch` bytes apart. While a loop computes, it prefetches
-as many bytes from `ahead`, the next tile in the cache, so that memory and arithmetic overlap.
+The floats are `count` lines of `length` values, placed as `lines.layouts` says. While a loop computes, it
+prefetches from `ahead`, the next tile in the cache, so that memory and arithmetic overlap. Packing has two
+loops, and each prefetches half. Lines too short for a vector are rare, and go one value at a time.
 """
 
-from collections.abc import Iterator
+import torch
 
-from kvbaton.kernels.cpu.floats import Format, formats
+from kvbaton.kernels.cpu.floats import Format
+from kvbaton.kernels.cpu.lines import layouts
 from kvbaton.kernels.cpu.simd import F32, I8, I32, Code, Value, Variable, routine
 from kvbaton.kernels.wire import MIN_SCALE, STEP
 
-# 32 values make one AVX2 register of int8. Shorter lines are rare, and go one value at a time.
-_LANES = (32, 1)
-
-
-def _kinds(code: Code, dtype: Value, by_channel: Value) -> Iterator[tuple[Format, bool]]:
-    for form in formats(code, dtype):
-        for centred in code.tiers(by_channel, (1, 0)):
-            yield form, bool(centred)
+_SCALE_LANES = (8, 1)
+_FLOAT32 = Format(torch.float32)
 
 
 @routine
 def measure(
     code: Code,
     dtype: Value,
-    by_channel: Value,
     floats: Value,
     pitch: Value,
+    stride: Value,
+    by_channel: Value,
     count: Value,
     length: Value,
     tile: Value,
     work: Value,
     ahead: Value,
 ) -> None:
-    """Write the tile's scales and offsets, and return the peak. Leaves the scales' reciprocals in `work`.
+    """Write the tile's scales and offsets, and return the peak.
 
-    `work` holds 12 bytes per line. Scales are made in a loop of their own, many lines to an instruction.
+    `work` holds 12 bytes per line, and is left starting with the scales' reciprocals.
     """
-    lows, highs = work + count * 4, work + count * 8
-    for form, centred in _kinds(code, dtype, by_channel):
-        key = form.ordered if centred else form.magnitude
-        for lanes in code.tiers(length, _LANES):
-            for line in code.range(count):
-                low = Variable(code.constant(form.most, form.bits, lanes))
-                high = Variable(code.constant(~form.most, form.bits, lanes))
-                for at in code.sweep(length, lanes):
-                    (ahead + ((line * length + at) * form.size >> 1)).prefetch(lanes * form.size // 2)
-                    keys = key((floats + line * pitch + at * form.size).load(form.bits, lanes))
-                    low.set(low.get().min(keys))
-                    high.set(high.get().max(keys))
-                (highs + line * form.size).store(high.get().reduce("smax"))
-                if centred:
-                    (lows + line * form.size).store(low.get().reduce("smin"))
+    for lines in layouts(code, dtype, floats, pitch, stride):
+        form, together = lines.form, lines.together
+        for centred in code.tiers(by_channel, (1, 0)):
+            key = form.ordered if centred else form.magnitude
+            lows, highs = work + count * 4, work + count * 8
+            for lanes in code.tiers(length, (lines.lanes, 1)):
+                cursor = Variable(ahead)
+                for line in code.range(count, together):
+                    low = Variable(code.constant(form.most, form.bits, together * lanes))
+                    high = Variable(code.constant(~form.most, form.bits, together * lanes))
+                    for at in code.sweep(length, lanes):
+                        _prefetch(cursor, together * lanes * form.size // 2)
+                        keys = key(lines.bits(line, at, lanes))
+                        low.set(low.get().min(keys))
+                        high.set(high.get().max(keys))
+                    (highs + line * form.size).store(high.get().fold("max", together))
+                    if centred:
+                        (lows + line * form.size).store(low.get().fold("min", together))
+            _scales(code, form, lows if centred else None, highs, count, tile, work)
 
-        for lanes in code.tiers(count, (8, 1)):
-            peak = Variable(code.constant(0, form.bits, lanes))
-            for line in code.sweep(count, lanes):
-                top = key((highs + line * form.size).load(form.bits, lanes))
-                peak.set(peak.get().max(form.magnitude(top)))
-                reach = form.widen(top)
-                if centred:
-                    bottom = key((lows + line * form.size).load(form.bits, lanes))
-                    peak.set(peak.get().max(form.magnitude(bottom)))
-                    offset = form.widen(bottom) * 0.5 + reach * 0.5 + 0.0
-                    reach = (reach - offset).max(offset - form.widen(bottom))
-                    (tile + (count + line) * 4).store(offset)
-                scale = (reach * STEP).max(MIN_SCALE)
-                (tile + line * 4).store(scale)
-                (work + line * 4).store(scale.like(1.0) / scale)
-            code.result.set(form.peak(peak.get()))
+
+def _scales(
+    code: Code, form: Format, lows: Value | None, highs: Value, count: Value, tile: Value, reciprocals: Value
+) -> None:
+    """A loop of its own, so that one division serves many lines and no line waits for it."""
+    for lanes in code.tiers(count, _SCALE_LANES):
+        peak = Variable(code.constant(0, form.bits, lanes))
+        for line in code.sweep(count, lanes):
+            high = form.ordered((highs + line * form.size).load(form.bits, lanes))
+            peak.set(peak.get().max(form.magnitude(high)))
+            reach = form.widen(high)
+            if lows:
+                low = form.ordered((lows + line * form.size).load(form.bits, lanes))
+                peak.set(peak.get().max(form.magnitude(low)))
+                offset = form.widen(low) * 0.5 + form.widen(high) * 0.5 + 0.0
+                reach = (form.widen(high) - offset).max(offset - form.widen(low))
+                (tile + (count + line) * 4).store(offset)
+            scale = (reach * STEP).max(MIN_SCALE)
+            (tile + line * 4).store(scale)
+            (reciprocals + line * 4).store(scale.like(1.0) / scale)
+        code.result.set(form.peak(peak.get()))
 
 
 @routine
 def quantize(
     code: Code,
     dtype: Value,
-    by_channel: Value,
     floats: Value,
     pitch: Value,
+    stride: Value,
+    by_channel: Value,
     count: Value,
     length: Value,
     tile: Value,
     work: Value,
     ahead: Value,
 ) -> None:
-    """Write the int8 lines of a tile that has just been measured and found finite."""
-    for form, centred in _kinds(code, dtype, by_channel):
-        lines = tile + count * (8 if centred else 4)
-        for lanes in code.tiers(length, _LANES):
-            for line in code.range(count):
-                reciprocal = (work + line * 4).load(F32)
-                offset = (tile + (count + line) * 4).load(F32) if centred else None
-                for at in code.sweep(length, lanes):
-                    (ahead + (((count + line) * length + at) * form.size >> 1)).prefetch(
-                        lanes * form.size // 2
-                    )
-                    values = form.widen((floats + line * pitch + at * form.size).load(form.bits, lanes))
-                    steps = ((values - offset if offset else values) * reciprocal).round()
-                    # Nothing is out of range, but saturating packs are the cheapest way to narrow.
-                    (lines + line * length + at).store(steps.max(-128).min(127).cast("trunc", I8))
+    """Write the int8 lines of a tile that has just been measured."""
+    for lines in layouts(code, dtype, floats, pitch, stride):
+        form, together = lines.form, lines.together
+        for centred in code.tiers(by_channel, (1, 0)):
+            body = tile + count * (8 if centred else 4)
+            for lanes in code.tiers(length, (lines.lanes, 1)):
+                cursor = Variable(ahead + (count * length * form.size >> 1))
+                for line in code.range(count, together):
+                    reciprocals = _floats(work, line, together)
+                    offsets = _floats(tile, count + line, together) if centred else []
+                    for at in code.sweep(length, lanes):
+                        _prefetch(cursor, together * lanes * form.size // 2)
+                        for nth, values in enumerate(lines.load(line, at, lanes)):
+                            steps = (
+                                (values - offsets[nth] if centred else values) * reciprocals[nth]
+                            ).round()
+                            # Nothing is out of range, but saturating packs are the cheapest way to narrow.
+                            (body + (line + nth) * length + at).store(
+                                steps.max(-128).min(127).cast("trunc", I8)
+                            )
 
 
 @routine
 def dequantize(
     code: Code,
     dtype: Value,
-    by_channel: Value,
     floats: Value,
     pitch: Value,
+    stride: Value,
+    by_channel: Value,
     count: Value,
     length: Value,
     tile: Value,
     ahead: Value,
 ) -> None:
-    for form, centred in _kinds(code, dtype, by_channel):
-        lines = tile + count * (8 if centred else 4)
-        for lanes in code.tiers(length, _LANES):
-            for line in code.range(count):
-                scale = (tile + line * 4).load(F32)
-                offset = (tile + (count + line) * 4).load(F32) if centred else None
-                for at in code.sweep(length, lanes):
-                    (ahead + (line * length + at) * form.size).prefetch(lanes * form.size)
-                    steps = (lines + line * length + at).load(I8, lanes)
-                    values = steps.cast("sext", I32).cast("sitofp", F32) * scale
-                    values = values + offset if offset else values
-                    values = values.max(-form.largest).min(form.largest)
-                    (floats + line * pitch + at * form.size).store(form.narrow(values))
+    reach = _reach(code, by_channel, count, tile)
+    for lines in layouts(code, dtype, floats, pitch, stride):
+        form, together = lines.form, lines.together
+        # Only the one-value loop clamps, and it takes the tiles that could overflow.
+        vector_length = length.where(reach.compare("<", form.largest), 1)
+        for centred in code.tiers(by_channel, (1, 0)):
+            body = tile + count * (8 if centred else 4)
+            for lanes in code.tiers(vector_length, (lines.lanes, 1)):
+                cursor = Variable(ahead)
+                for line in code.range(count, together):
+                    scales = _floats(tile, line, together)
+                    offsets = _floats(tile, count + line, together) if centred else []
+                    for at in code.sweep(length, lanes):
+                        _prefetch(cursor, together * lanes * form.size)
+                        decoded = []
+                        for nth, scale in enumerate(scales):
+                            steps = (body + (line + nth) * length + at).load(I8, lanes)
+                            values = steps.cast("sext", I32).cast("sitofp", F32) * scale
+                            values = values + offsets[nth] if centred else values
+                            decoded.append(
+                                values if lanes > 1 else values.max(-form.largest).min(form.largest)
+                            )
+                        lines.store(line, at, decoded)
+
+
+def _reach(code: Code, by_channel: Value, count: Value, tile: Value) -> Value:
+    """A bound on the magnitude of what a tile decodes to."""
+    reach = Variable(code.constant(0.0, F32))
+    for lanes in code.tiers(count, _SCALE_LANES):
+        scale, offset = (Variable(code.constant(0, I32, lanes)) for _ in range(2))
+        for line in code.sweep(count, lanes):
+            # A tile without offsets reads its scales twice, which only loosens the bound.
+            for peak, index in ((scale, line), (offset, count * by_channel + line)):
+                peak.set(peak.get().max(_FLOAT32.magnitude((tile + index * 4).load(I32, lanes))))
+        greatest = [_FLOAT32.widen(peak.get().reduce("max")) for peak in (scale, offset)]
+        reach.set(greatest[0] * 128.0 + greatest[1])
+    return reach.get()
+
+
+def _floats(table: Value, index: Value, count: int) -> list[Value]:
+    return [(table + (index + nth) * 4).load(F32) for nth in range(count)]
+
+
+def _prefetch(cursor: Variable, size: int) -> None:
+    cursor.get().prefetch(size)
+    cursor.set(cursor.get() + size)

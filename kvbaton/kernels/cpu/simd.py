@@ -7,7 +7,7 @@ one of `Code`'s generators emits a loop or a branch, and arithmetic on a `Value`
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from llvmlite import ir
 from numba import types
@@ -77,15 +77,14 @@ class Value:
         emit = self.builder.fcmp_ordered if self.element == F32 else self.builder.icmp_signed
         return emit(operator, self.ir, self.like(other).ir)
 
+    def where(self, condition: Any, otherwise: "Value | float") -> "Value":
+        return Value(self.builder, self.builder.select(condition, self.ir, self.like(otherwise).ir))
+
     def min(self, other: "Value | float") -> "Value":
-        return Value(
-            self.builder, self.builder.select(self.compare("<", other), self.ir, self.like(other).ir)
-        )
+        return self.where(self.compare("<", other), other)
 
     def max(self, other: "Value | float") -> "Value":
-        return Value(
-            self.builder, self.builder.select(self.compare(">", other), self.ir, self.like(other).ir)
-        )
+        return self.where(self.compare(">", other), other)
 
     def cast(self, instruction: str, element: Any) -> "Value":
         return Value(self.builder, getattr(self.builder, instruction)(self.ir, _type(element, self.lanes)))
@@ -95,10 +94,20 @@ class Value:
         mask = ir.Constant(_type(I32, len(lanes)), list(lanes))
         return Value(self.builder, self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
 
-    def reduce(self, operation: str) -> "Value":
-        """The `smin` or `smax` of an integer vector's lanes."""
-        name = f"llvm.vector.reduce.{operation}.v{self.lanes}{self.element}"
+    def reduce(self, operation: Literal["min", "max"]) -> "Value":
+        """The least or greatest of an integer vector's lanes."""
+        name = f"llvm.vector.reduce.s{operation}.v{self.lanes}{self.element}"
         return Value(self.builder, _call(self.builder, name, self.element, self.ir))
+
+    def fold(self, operation: Literal["min", "max"], lanes: int) -> "Value":
+        """Reduce an integer vector to `lanes` values, each over the lanes that are congruent to it."""
+        if lanes == 1:  # some processors have an instruction for this
+            return self.reduce(operation)
+        half = (self.lanes or 1) // 2
+        if half < lanes:
+            return self
+        low, high = self.shuffle(range(half)), self.shuffle(range(half, 2 * half))
+        return (low.min(high) if operation == "min" else low.max(high)).fold(operation, lanes)
 
     def round(self) -> "Value":
         """Float32 lanes to the nearest int32, ties to even."""
@@ -112,6 +121,18 @@ class Value:
 
     def store(self, value: "Value") -> None:
         self.builder.store(value.ir, self.builder.inttoptr(self.ir, value.ir.type.as_pointer()), align=1)
+
+    def stream(self, value: "Value") -> None:
+        """Store a cache line's worth. If aligned, it goes to memory without first reading the old line."""
+        builder = self.builder
+        with builder.if_else((self & CACHE_LINE - 1).compare("==", 0), likely=True) as (aligned, unaligned):
+            with aligned:
+                store = builder.store(
+                    value.ir, builder.inttoptr(self.ir, value.ir.type.as_pointer()), CACHE_LINE
+                )
+                store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+            with unaligned:
+                self.store(value)
 
     def prefetch(self, size: int) -> None:
         """Start to fetch `size` bytes from this address, which need not be valid."""
@@ -175,6 +196,10 @@ class Code:
         builder.branch(done)
         builder.position_at_end(done)
 
+    def fence(self) -> None:
+        """Order streamed stores, which ordinary locks need not, before whatever follows."""
+        self._builder.fence("seq_cst")
+
 
 def routine(emit: Callable[..., None]) -> Callable[..., int]:
     """Make `emit(code, *values)` a function of integers and addresses that Numba code can call."""
@@ -200,6 +225,16 @@ def routine(emit: Callable[..., None]) -> Callable[..., int]:
         return types.int32(types.StarArgTuple.from_types(arguments)), lower
 
     return cast(Callable[..., int], intrinsic(typed))
+
+
+def _pointer(context: Any, address: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), lower
+
+
+pointer = intrinsic(_pointer)  # an address as `numba.carray` wants it
 
 
 def _type(element: Any, lanes: int | None) -> Any:
