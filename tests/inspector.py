@@ -1,6 +1,7 @@
 """A vLLM worker extension through which tests look into a real rank's cache, and break its hand-over."""
 
 import threading
+import time
 from unittest import mock
 
 import torch
@@ -75,6 +76,12 @@ class Inspector:
             return finite
 
         mock.patch.object(kernels, "pack", spoiled).start()
+
+    def slow_steps(self):
+        """Leave a test the time to act in the middle of a chunked prefill."""
+        connector = get_kv_transfer_group()
+        wait = connector.wait_for_save
+        mock.patch.object(connector, "wait_for_save", lambda: (time.sleep(0.3), wait())).start()
 
     def fail_reads(self, rank, times):
         """On one decode rank: have the real Mooncake read from an address that is not registered."""

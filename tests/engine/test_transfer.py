@@ -32,6 +32,12 @@ def failures(engine):
     return metrics(engine.url)("kvbaton_handovers_total", outcome="failed")
 
 
+def post_and_stay(url, body):
+    client = http.client.HTTPConnection(url.removeprefix("http://"))
+    client.request("POST", "/v1/completions", json.dumps(body), {"content-type": "application/json"})
+    return client
+
+
 def test_only_the_tokens_that_decode_lacks_are_sent(pair):
     body = request(tokens(300))
     Attempt(*pair, body).check(sent=299)
@@ -181,10 +187,7 @@ def test_an_unfinished_load_is_not_shared_and_a_client_that_leaves_frees_both_si
     attempt = Attempt(*pair, body)
     attempt.offer()
     decode.ranks("stall_reads")
-    client = http.client.HTTPConnection(decode.url.removeprefix("http://"))
-    client.request(
-        "POST", "/v1/completions", json.dumps(attempt.decode_body()), {"content-type": "application/json"}
-    )
+    client = post_and_stay(decode.url, attempt.decode_body())
     until(lambda: metrics(decode.url)("kvbaton_buffer_slots_in_use"), "a read to begin")
 
     twin = call(f"{decode.url}/v1/completions", body)[1]
@@ -197,6 +200,39 @@ def test_an_unfinished_load_is_not_shared_and_a_client_that_leaves_frees_both_si
     assert metrics(decode.url)("kvbaton_buffer_slots_in_use"), "a slot is kept while bytes can land in it"
     decode.ranks("mend")
     wait_idle(decode)
+
+
+def test_a_prefill_that_is_preempted_while_frames_flow_is_never_committed(pair):
+    prefill, decode = pair
+    attempt = Attempt(*pair, request(tokens(2000)))
+    before = metrics(decode.url)("kvbaton_transfer_bytes_total")
+    prefill.ranks("slow_steps")
+    with ThreadPoolExecutor() as threads:
+        offered, collected = threads.submit(attempt.offer), threads.submit(attempt.collect)
+        until(lambda: metrics(decode.url)("kvbaton_transfer_bytes_total") > before, "the first frame")
+        assert call(f"{prefill.url}/reset_prefix_cache?reset_running_requests=true", method="POST")[0] == 200
+        prefill.ranks("mend")
+        assert collected.result()[0] == 500
+        offered.result()
+    assert "preempted" in attempt.receipt().failure
+    wait_idle(*pair)
+    Attempt(*pair, attempt.body).check(sent=1999)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("during", ["prefill", "decode"])
+def test_a_client_that_leaves_the_router_cancels_both_legs(pair, during, stream):
+    busy = pair[during == "decode"]
+    body = request(tokens(3900 if during == "prefill" else 100), max_tokens=190, stream=stream)
+    busy.ranks("slow_steps")
+    finished = metrics(busy.url)("vllm:request_success_total", finished_reason="length")
+    with router(pair[:1], pair[1:]) as url:
+        client = post_and_stay(url, body)
+        until(lambda: metrics(busy.url)("vllm:num_requests_running"), f"the {during} leg")
+        client.close()
+        wait_idle(*pair)
+        assert [worker["inflight"] for worker in call(f"{url}/fleet")[1]["workers"]] == [0, 0]
+    assert metrics(busy.url)("vllm:request_success_total", finished_reason="length") == finished
 
 
 def test_the_router_retries_a_failed_hand_over(pair):
