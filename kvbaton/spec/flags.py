@@ -55,6 +55,12 @@ def has_flag(args: Sequence[str], flag: str) -> bool:
     return any(_spells(arg, flag) for arg in args)
 
 
+def is_switched_off(args: Sequence[str], flag: str) -> bool:
+    """Whether the last mention of a switch is its `--no-` form."""
+    mentions = [arg for arg in args if _spells(arg, flag)]
+    return bool(mentions) and mentions[-1].startswith(("--no-", "--no_"))
+
+
 def flag_value(args: Sequence[str], flag: str) -> str | None:
     """The value that vLLM will take for `flag`, which is the last one given."""
     value = None

@@ -7,14 +7,21 @@ from dataclasses import dataclass, field
 
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
+from kvbaton.protocol.routes import DESCRIPTOR_PATH
 from kvbaton.spec.deployment import Spec
-from kvbaton.spec.flags import has_flag
+from kvbaton.spec.flags import has_flag, is_switched_off
 
 # vLLM's own default is nearly all the memory, which leaves none for the next engine.
 CACHE_BYTES = 2**30
 
 # The variables of the caller's environment that a launch depends on.
-SETTINGS = ("GLOO_SOCKET_IFNAME", "OMP_NUM_THREADS", "VLLM_CPU_OMP_THREADS_BIND", "VLLM_HOST_IP")
+SETTINGS = (
+    "GLOO_SOCKET_IFNAME",
+    "OMP_NUM_THREADS",
+    "TORCH_COMPILE_DISABLE",
+    "VLLM_CPU_OMP_THREADS_BIND",
+    "VLLM_HOST_IP",
+)
 
 _CONNECTORS = {
     "prefill": ("PrefillConnector", "kvbaton.prefill_worker.connector", "kv_producer"),
@@ -58,7 +65,7 @@ def launch(spec: Spec, role: Role, *, host: str, port: int, machine: Machine) ->
         *theirs,
     )
     env = {
-        **_cpu_env(ranks, machine),
+        **_cpu_env(ranks, theirs, machine),
         "VLLM_HOST_IP": _advertised(host, machine),
         "VLLM_NO_USAGE_STATS": "1",
         # The router checks clients' keys, and holds none for its workers.
@@ -89,6 +96,8 @@ def _defaults(spec: Spec, theirs: tuple[str, ...], machine: Machine) -> list[str
         ("--max-model-len", "auto"),
         ("--enforce-eager",),
         ("--enable-prompt-tokens-details",),
+        # The router asks every second.
+        ("--disable-access-log-for-endpoints", DESCRIPTOR_PATH),
     ]
     # A size in bytes would silently beat the user's share of the memory.
     if not has_flag(theirs, "--gpu-memory-utilization") and not has_flag(
@@ -98,10 +107,13 @@ def _defaults(spec: Spec, theirs: tuple[str, ...], machine: Machine) -> list[str
     return [item for default in defaults if not has_flag(theirs, default[0]) for item in default]
 
 
-def _cpu_env(ranks: int, machine: Machine) -> dict[str, str]:
+def _cpu_env(ranks: int, theirs: tuple[str, ...], machine: Machine) -> dict[str, str]:
     defaults = {
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": str(max(1, machine.cores // machine.ranks)),
+        # Even an eager engine compiles parts of its sampler, on the first request to need them. That
+        # stalls it for up to half a minute, and takes a C++ compiler.
+        "TORCH_COMPILE_DISABLE": "0" if is_switched_off(theirs, "--enforce-eager") else "1",
         # Left to bind its own threads, every engine would pick the same cores.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }

@@ -50,12 +50,19 @@ def _documents(data: bytes) -> Iterator[tuple[int, Any]]:
             _check_tree(node)
             yield node.start_mark.line + 1, loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise KvbatonError(f"line {line} is not valid YAML: {error.problem}") from None
+        raise KvbatonError(f"{_place(error.problem_mark)} is not valid YAML: {error.problem}") from None
     except yaml.reader.ReaderError as error:
         raise KvbatonError(f"it is not text at offset {error.position}: save it as UTF-8") from None
     except RecursionError:
         raise _too_deep() from None
+
+
+def _place(mark: yaml.Mark | None) -> str:
+    """The line is quoted with escapes, since the cause is often a tab or a no-break space."""
+    if mark is None or mark.buffer is None:
+        return "it"
+    text = mark.buffer.splitlines()[mark.line].rstrip("\0")
+    return f"line {mark.line + 1} ({text[:60]!r})"
 
 
 def _check_tree(root: yaml.Node) -> None:

@@ -48,11 +48,12 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(Receipt(None, 1000, 4000, 0.001, 1.0, 10000.0))
 
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize":
             self.answer({}, 200 if script.get("chat", True) else 400)
         else:
-            top = {"a": -9.0, "b": -0.1} if script.get(role) == "garble" else {"a": -0.1, "b": -9.0}
+            logprob = -9.0 if script.get(role) == "garble" else -1.0
+            top = {f"token_id:{token}": logprob for token in body.get("logprob_token_ids", [0])}
             self.answer({"choices": [{"text": f"from {self.path}", "logprobs": {"top_logprobs": [top]}}]})
 
     def answer(self, value, status=200):

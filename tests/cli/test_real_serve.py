@@ -17,7 +17,9 @@ pytestmark = pytest.mark.engine(turn=100)
 @pytest.mark.parametrize("prefill_tp", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_serve_answers_a_chat_from_a_cache_that_was_handed_over(kvbaton, pool, prefill_tp):
     pool.empty()
-    serve = kvbaton("serve", MODEL, "--port", 0, "--prefill-tp", prefill_tp)
+    serve = kvbaton(
+        "serve", MODEL, "--port", 0, "--prefill-tp", prefill_tp, CXX="absent"
+    )  # it needs no compiler
     url = serve.expect(r"^curl (http://\S+)/v1/chat/completions ", seconds=800)[1]
     workers = {worker["role"]: worker for worker in httpx.get(f"{url}/fleet").json()["workers"]}
     assert workers["prefill"]["tensor_parallel"] == prefill_tp

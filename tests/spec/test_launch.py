@@ -63,6 +63,14 @@ def test_a_users_flag_replaces_our_default_however_it_is_spelled(theirs, ours):
     assert list(plan.argv[-len(theirs) :]) == theirs
 
 
+@pytest.mark.parametrize(
+    ("theirs", "disabled"),
+    [([], "1"), (["--no-enforce-eager"], "0"), (["--no-enforce-eager", "--enforce_eager"], "1")],
+)
+def test_an_eager_engine_compiles_nothing(theirs, disabled):
+    assert launched(engineArgs=theirs).env["TORCH_COMPILE_DISABLE"] == disabled
+
+
 def test_a_roles_flags_follow_the_shared_ones_and_stay_with_that_role():
     fields = {"engineArgs": ["--seed", 1], "decode": {"engineArgs": ["--seed", 2]}}
     assert values(launched("decode", **fields), "--seed") == ["1", "2"]

@@ -106,8 +106,9 @@ def test_one_role_can_be_merged_from_the_other():
         ("  engineArgs: [--hf-overrides, {a: 1}]", "spec.engineArgs.1 is a set of fields: it must be text"),
         ("  decode: {engineArgs: [-tp, 2]}", "spec.decode.engineArgs: vLLM's -tp cannot be set here"),
         ("  model: c/d", "model is set on line 5 and on line 6"),
-        ("\tprefill: {}", "line 6 is not valid YAML"),
-        ("  prefill: !custom {}", "line 6 is not valid YAML"),
+        ("\tprefill: {}", r"line 6 ('\tprefill: {}') is not valid YAML"),
+        ("  prefill: [", "line 7 ('') is not valid YAML"),
+        ("  prefill: !custom {}", "line 6 ('  prefill: !custom {}') is not valid YAML"),
     ],
 )
 def test_a_bad_field_is_named_with_its_cure(lines, message):
