@@ -40,15 +40,20 @@ def main() -> None:
 
 
 def unpack(packages: list[str]) -> None:
-    """apt works out which dependencies are missing too. With its own lists and cache, it needs no root."""
+    """With all that they depend on. Given its own lists and cache, apt needs no root."""
     with tempfile.TemporaryDirectory() as scratch:
         for folder in ("lists", "archives"):
             Path(scratch, folder, "partial").mkdir(parents=True)
-        options = (f"Dir::State::Lists={scratch}/lists", f"Dir::Cache={scratch}", "Debug::NoLocking=true")
+        options = (
+            f"Dir::State::Lists={scratch}/lists",
+            f"Dir::Cache={scratch}",
+            "Dir::State::status=/dev/null",  # as if nothing were installed, so a half-done upgrade is no bar
+            "Debug::NoLocking=true",
+        )
         apt = ["apt-get", "--yes", *(f"--option={option}" for option in options)]
         # This fails if any source does, even one that we have no use for. The next step is the judge.
         subprocess.run([*apt, "update"], capture_output=True)
-        fetch = [*apt, "install", "--download-only", "--reinstall", "--no-install-recommends", *packages]
+        fetch = [*apt, "install", "--download-only", "--no-install-recommends", *packages]
         subprocess.run(fetch, check=True, capture_output=True, text=True)
         for package in Path(scratch, "archives").glob("*.deb"):
             subprocess.run(["dpkg-deb", "-x", package, UNPACKED], check=True, capture_output=True, text=True)
