@@ -55,6 +55,23 @@ event.register("numba:compile", Stop())
 precompile()
 """
 
+CROSS_COMPILE = """
+import numba
+from llvmlite import binding
+from kvbaton.kernels.cpu import compiled, frames
+
+dispatcher = numba.njit(compiled.load().signatures, error_model="numpy")(frames.transfer)
+# This processor's back end has already put its own operations into Numba's reference counting.
+source = dispatcher.inspect_llvm(dispatcher.signatures[0]).replace("@llvm.x86.atomic", "@atomic")
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+for architecture, cpu in (("x86_64", "sapphirerapids"), ("aarch64", "neoverse-n1")):
+    machine = binding.Target.from_triple(f"{architecture}-unknown-linux-gnu").create_target_machine(cpu)
+    module = binding.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    print(machine.emit_assembly(module))
+"""
+
 
 def python(script, folder, **environment):
     command = [sys.executable, "-c", script]
@@ -105,6 +122,14 @@ def test_with_no_folder_for_a_cache_the_kernels_warn_and_compile(installed):
     done = python(LOAD, installed, NUMBA_CACHE_DIR="", HOME=str(blocked), XDG_CACHE_HOME=str(blocked))
     assert "set NUMBA_CACHE_DIR" in done.stderr
     assert done.stderr.endswith("compiling\n")
+
+
+@pytest.mark.slow
+def test_the_vector_loops_compile_for_avx512_and_arm64():
+    done = python(CROSS_COMPILE, ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "%zmm" in done.stdout
+    assert "v0.4s" in done.stdout
 
 
 def test_python_runs_while_a_frame_is_half_packed():

@@ -27,8 +27,8 @@ class Value:
     ir: Any
 
     @property
-    def lanes(self) -> int | None:
-        return getattr(self.ir.type, "count", None)
+    def lanes(self) -> int:
+        return getattr(self.ir.type, "count", 1)
 
     @property
     def element(self) -> Any:
@@ -38,9 +38,9 @@ class Value:
         """`other` as an operand for this value: a number or a scalar fills every lane."""
         if not isinstance(other, Value):
             return Value(
-                self.builder, ir.Constant(self.ir.type, [other] * self.lanes if self.lanes else other)
+                self.builder, ir.Constant(self.ir.type, [other] * self.lanes if self.lanes > 1 else other)
             )
-        if other.lanes or not self.lanes:
+        if other.lanes == self.lanes:
             return other
         first = self.builder.insert_element(self.ir.type(ir.Undefined), other.ir, I32(0))
         return Value(self.builder, first).shuffle([0] * self.lanes)
@@ -91,11 +91,15 @@ class Value:
 
     def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """The given lanes of this vector followed by `other`."""
+        if list(lanes) == list(range(self.lanes)):
+            return self
         mask = ir.Constant(_type(I32, len(lanes)), list(lanes))
         return Value(self.builder, self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
 
     def reduce(self, operation: Literal["min", "max"]) -> "Value":
         """The least or greatest of an integer vector's lanes."""
+        if self.lanes == 1:
+            return self
         name = f"llvm.vector.reduce.s{operation}.v{self.lanes}{self.element}"
         return Value(self.builder, _call(self.builder, name, self.element, self.ir))
 
@@ -103,7 +107,7 @@ class Value:
         """Reduce an integer vector to `lanes` values, each over the lanes that are congruent to it."""
         if lanes == 1:  # some processors have an instruction for this
             return self.reduce(operation)
-        half = (self.lanes or 1) // 2
+        half = self.lanes // 2
         if half < lanes:
             return self
         low, high = self.shuffle(range(half)), self.shuffle(range(half, 2 * half))
@@ -111,10 +115,11 @@ class Value:
 
     def round(self) -> "Value":
         """Float32 lanes to the nearest int32, ties to even."""
-        name = f"llvm.lrint.v{self.lanes}i32.v{self.lanes}f32"
+        shape = f"v{self.lanes}" if self.lanes > 1 else ""
+        name = f"llvm.lrint.{shape}i32.{shape}f32"
         return Value(self.builder, _call(self.builder, name, _type(I32, self.lanes), self.ir))
 
-    def load(self, element: Any, lanes: int | None = None) -> "Value":
+    def load(self, element: Any, lanes: int = 1) -> "Value":
         """Read from the address that this value holds."""
         pointer = self.builder.inttoptr(self.ir, _type(element, lanes).as_pointer())
         return Value(self.builder, self.builder.load(pointer, align=1))
@@ -163,8 +168,10 @@ class Code:
         self._builder = builder
         self.result = Variable(self.constant(0, I32))
 
-    def constant(self, number: float, element: Any = I64, lanes: int | None = None) -> Value:
-        return Value(self._builder, ir.Constant(_type(element, lanes), [number] * lanes if lanes else number))
+    def constant(self, number: float, element: Any = I64, lanes: int = 1) -> Value:
+        return Value(
+            self._builder, ir.Constant(_type(element, lanes), [number] * lanes if lanes > 1 else number)
+        )
 
     def range(self, stop: Value, step: int = 1) -> Iterator[Value]:
         """A loop from 0 that turns at least once."""
@@ -237,8 +244,9 @@ def _pointer(context: Any, address: Any) -> Any:
 pointer = intrinsic(_pointer)  # an address as `numba.carray` wants it
 
 
-def _type(element: Any, lanes: int | None) -> Any:
-    return ir.VectorType(element, lanes) if lanes else element
+def _type(element: Any, lanes: int) -> Any:
+    # One lane is a scalar: one-lane vectors crash LLVM 20's arm64 back end.
+    return ir.VectorType(element, lanes) if lanes > 1 else element
 
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
