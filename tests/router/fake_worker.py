@@ -72,11 +72,12 @@ def chunks(chat, body, cached):
         yield event(head | {"choices": [], "usage": usage(len(WORDS), **details)})
 
 
-def completion(chat, body, cached, top_logprobs=None):
+def completion(chat, body, cached, drift=0.0):
     words = WORDS[: body.get("max_tokens")]
     text = "".join(words)
     said = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
-    logprobs = {"top_logprobs": [top_logprobs]} if body.get("logprobs") else None
+    asked = {f"token_id:{token}": -1 - token / 100 - drift for token in body.get("logprob_token_ids", ())}
+    logprobs = {"top_logprobs": [asked]} if asked else None
     details = None if cached is None else {"cached_tokens": cached, "multimodal_tokens": None}
     return {
         "id": "cmpl-1",
@@ -133,7 +134,7 @@ class FakeWorker:
         self.receipts = {}
         self.receipt = Receipt(None, 530, 1000, 0.5, error_energy=1.0, signal_energy=10_000.0)
         self.cached = 128 if role == "prefill" else PROMPT_TOKENS - 1
-        self.top_logprobs = {f"token_id:{token}": -1.0 - token / 4 for token in range(20)}
+        self.drift = 0.0  # of every logprob
         self.polls = 0
         self.loading = False
         self.control_hangs = False  # the descriptor and the release
@@ -207,7 +208,7 @@ async def answer(call):
     if call.body.get("stream"):
         return await call.open_stream(*call.events(), DONE)
     headers = {"x-request-id": call.request.headers.get("x-request-id", "none"), "x-internal": "1"}
-    document = completion(call.chat, call.body, worker.cached, worker.top_logprobs)
+    document = completion(call.chat, call.body, worker.cached, worker.drift)
     return web.json_response(document, headers=headers)
 
 
