@@ -21,8 +21,8 @@ from kvbaton.router.placement import Pair
 PROMPT_TOKENS = 330  # two whole codec groups and part of a third
 WATCHED_TOKENS = 64
 
-# The gap for this prompt, measured with `transformers`. "Rounded" is an int8 cache with bf16 on either side or
-# both; "swapped" is two KV heads exchanged in every layer. A tiny row is 16 random Llamas of 2 or 6 KV heads.
+# The gap for this prompt, measured with `transformers`. "Rounded" is an int8 cache with bf16 on one side or
+# both; "swapped" is two KV heads exchanged in every layer. Each tiny row covers 16 random Llamas.
 #
 #                                  int8 alone   rounded   swapped
 #   SmolLM2-135M-Instruct             0.007      <= 0.11     2.9
