@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from kvbaton.kernels.cpu import CpuKernels
+from kvbaton.kernels.cpu.planes import STRIDED, PlaneTable
 from kvbaton.kernels.reference import ReferenceKernels
 from kvbaton.kernels.wire import DTYPES, Encoding, Lines, Pages
 from tests.kernels.caches import KEYS, VALUES, Cache, frame, run, same_bits
@@ -66,6 +67,13 @@ def test_kernels_read_and_write_the_layout_that_the_engine_does(write, isa, dtyp
         assert torch.equal(packed(CpuKernels, theirs, encoding)[1], wire)
     CpuKernels(ours.planes).unpack(runs, ours.blocks, wire)
     assert same_bits(ours.storage, theirs.storage)
+
+
+@pytest.mark.parametrize("isa", ["vec", "vec16", "amx"])
+def test_the_engines_layouts_do_not_fall_back_to_one_value_at_a_time(isa):
+    for block_size, width in ((16, 80), (32, 32), (128, 64), (256, 256)):
+        cache = Cache.empty(1, HEADS, width, layout=isa, dtype=torch.bfloat16, block_size=block_size)
+        assert STRIDED not in PlaneTable(cache.planes).records["order"]
 
 
 @pytest.mark.parametrize("encoding", [Encoding.RAW, Encoding.C8])

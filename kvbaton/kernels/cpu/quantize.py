@@ -104,13 +104,10 @@ def quantize(
                     for at in code.sweep(length, lanes):
                         _prefetch(cursor, together * lanes * form.size // 2)
                         for nth, values in enumerate(lines.load(line, at, lanes)):
-                            steps = (
-                                (values - offsets[nth] if centred else values) * reciprocals[nth]
-                            ).round()
+                            steps = (values - offsets[nth] if centred else values) * reciprocals[nth]
                             # Nothing is out of range, but saturating packs are the cheapest way to narrow.
-                            (body + (line + nth) * length + at).store(
-                                steps.max(-128).min(127).cast("trunc", I8)
-                            )
+                            narrow = steps.round().max(-128).min(127).cast("trunc", I8)
+                            (body + (line + nth) * length + at).store(narrow)
 
 
 @routine
@@ -145,9 +142,9 @@ def dequantize(
                             steps = (body + (line + nth) * length + at).load(I8, lanes)
                             values = steps.cast("sext", I32).cast("sitofp", F32) * scale
                             values = values + offsets[nth] if centred else values
-                            decoded.append(
-                                values if lanes > 1 else values.max(-form.largest).min(form.largest)
-                            )
+                            if lanes == 1:
+                                values = values.max(-form.largest).min(form.largest)
+                            decoded.append(values)
                         lines.store(line, at, decoded)
 
 
