@@ -31,6 +31,7 @@ from kvbaton.spec.launch import Launch, launch
 
 _ROLES: tuple[Role, ...] = ("prefill", "decode")
 _POLL_SECONDS = 0.25
+_DYING_SECONDS = 20.0  # from a fault in an engine until the last of its processes is gone
 
 
 @dataclass(frozen=True)
@@ -105,16 +106,17 @@ async def _open(url: str, config: RouterConfig, workers: Mapping[str, Worker], l
     # The router bounds a probe's time itself.
     async with aiohttp.ClientSession(url, headers=headers, timeout=aiohttp.ClientTimeout()) as router:
         await _wait_until_ready(router, workers, logs)
-        for prefill, decode in _covering_pairs(len(config.prefill), len(config.decode)):
-            probe = await _probe(router, prefill, decode)
-            if probe.verdict != "pass":
-                raise KvbatonError(
-                    f"the hand-over {prefill} -> {decode} failed: {probe.reason} (logs: {logs})"
-                )
-            report.say(report.hand_over(probe))
-        async with router.get("/v1/models") as response:
-            model = (await response.json())["data"][0]["id"]
-    chat = await _can_chat(config.decode[0], model)
+        try:
+            for prefill, decode in _covering_pairs(len(config.prefill), len(config.decode)):
+                report.say(report.hand_over(await _probe(router, prefill, decode)))
+            async with router.get("/v1/models", raise_for_status=True) as response:
+                model = (await response.json())["data"][0]["id"]
+            chat = await _can_chat(config.decode[0], model)
+        except (KvbatonError, aiohttp.ClientError) as error:
+            # A probe is an engine's first real work. If that killed it, its own cause is the one to tell.
+            if not all(await asyncio.gather(*map(_is_healthy, config.prefill + config.decode))):
+                await asyncio.sleep(_DYING_SECONDS)
+            raise KvbatonError(f"{error} (logs: {logs})") from None
     report.say(f"Serving {model} at {url}/v1 until Ctrl-C. Try it:")
     report.say(report.curl_line(url, model, chat=chat, keyed=bool(config.api_key)))
     await asyncio.Future()
@@ -143,7 +145,20 @@ async def _probe(router: aiohttp.ClientSession, prefill: str, decode: str) -> Pr
     async with router.post("/probe", json={"prefill": prefill, "decode": decode}) as response:
         if not response.ok:
             raise KvbatonError(f"the probe {prefill} -> {decode} could not run: {await response.text()}")
-        return msgspec.json.decode(await response.read(), type=ProbeResult)
+        probe = msgspec.json.decode(await response.read(), type=ProbeResult)
+    if probe.verdict != "pass":
+        raise KvbatonError(f"the hand-over {prefill} -> {decode} failed: {probe.reason}")
+    return probe
+
+
+async def _is_healthy(worker_url: str) -> bool:
+    try:
+        async with aiohttp.request(
+            "GET", f"{worker_url}/health", timeout=aiohttp.ClientTimeout(5)
+        ) as response:
+            return response.ok
+    except (aiohttp.ClientError, TimeoutError):
+        return False
 
 
 async def _can_chat(worker_url: str, model: str) -> bool:

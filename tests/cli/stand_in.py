@@ -1,6 +1,7 @@
 """Takes the place of vLLM's server, with a child and a grandchild as a real engine has.
 
-STAND_IN_SCRIPT is JSON. It may tell a role to load (for ever), garble (the cache) or crash, and not to serve.
+STAND_IN_SCRIPT is JSON. It may tell a role to load for ever, garble the cache, crash at start, or choke on
+its first request.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -25,11 +27,14 @@ args, _ = parser.parse_known_args()
 role = "prefill" if "kv_producer" in args.kv_transfer_config else "decode"
 script = json.loads(os.environ["STAND_IN_SCRIPT"])
 folder = Path(script["folder"])
+dying = threading.Event()
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        if self.path == "/v1/models":
+        if self.path == "/health":
+            self.answer({}, 503 if dying.is_set() else 200)
+        elif self.path == "/v1/models":
             self.answer({"data": [{"id": args.served_model_name}]})
         elif self.headers[SECRET_HEADER] != secret_proof(deployment_secret()):
             self.answer({}, 403)
@@ -51,6 +56,11 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize":
             self.answer({}, 200 if script.get("chat", True) else 400)
+        elif script.get(role) == "choke":
+            # As in vLLM, the server answers with an error some time before it exits.
+            dying.set()
+            self.answer({}, 500)
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
         else:
             logprob = -9.0 if script.get(role) == "garble" else -1.0
             top = {f"token_id:{token}": logprob for token in body.get("logprob_token_ids", [0])}

@@ -68,8 +68,9 @@ def test_a_failed_probe_stops_serve_with_the_reason(kvbaton, stand_ins, model):
     assert not serve.processes()
 
 
-def test_an_engine_that_dies_while_loading_stops_serve_with_its_cause_and_log(kvbaton, stand_ins, model):
-    serve = kvbaton("serve", model, "--port", 0, **stand_ins.env(prefill="load", decode="crash"))
+@pytest.mark.parametrize("script", [{"prefill": "load", "decode": "crash"}, {"decode": "choke"}])
+def test_an_engine_that_dies_at_start_stops_serve_with_its_cause_and_log(kvbaton, stand_ins, model, script):
+    serve = kvbaton("serve", model, "--port", 0, **stand_ins.env(**script))
     line = serve.error()
     assert "decode-0 stopped: the [bold] cache is odd: mend it" in line
     assert "Starting to load model" in Path(re.search(r"its log: (.*)\)", line)[1]).read_text()
