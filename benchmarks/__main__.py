@@ -1,8 +1,10 @@
-"""Every benchmark in turn, each in a process of its own."""
+"""Every benchmark in turn, each in a process of its own. One that fails does not stop the rest."""
 
 import subprocess
 import sys
 
-for name in ("kernels", "link", "accuracy", "handover", "startup"):
+failed = False
+for name in ("kernels", "link", "handover", "startup", "accuracy"):
     print(f"\n== python -m benchmarks.{name}", flush=True)
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+    failed |= subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode != 0
+sys.exit(failed)

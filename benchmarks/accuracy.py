@@ -29,6 +29,7 @@ from kvbaton.protocol.messages import Format, Piece
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 PASSAGES = ("specialnames", "compound", "types")
 KL_PROMPT, FORCED, RECALL_PROMPT = 2048, 128, 4096
+RECALL_ROUNDS = 4  # of each passage, with new numbers and depths: in a small sample, one near-tie decides
 MOST_OVER_BF16, LEAST_UNDER_FP8 = 3, 50
 ANIMALS = "falcon tiger rabbit dolphin spider horse monkey turtle wolf penguin camel shark".split()  # noqa: SIM905
 
@@ -111,7 +112,7 @@ def margins(model: Model) -> dict[str, list[float]]:
     encodings = ENCODINGS | {"heads swapped": lambda kv: kv[:, :, [1, 0, *range(2, kv.shape[2])], :-1]}
     found: dict[str, list[float]] = {name: [] for name in encodings}
     chance = random.Random(0)
-    for passage in PASSAGES:
+    for passage in PASSAGES * RECALL_ROUNDS:
         facts = [
             (
                 model.tokens(f"\n\nThe secret number of the {animal} is"),
@@ -146,7 +147,7 @@ def report_recall(found: dict[str, list[float]]) -> bool:
         flips = [
             f"{old:+.3f} to {new:+.3f}" for old, new in zip(none, lead, strict=True) if (old > 0) != (new > 0)
         ]
-        listed = ", ".join(flips) if len(flips) <= 3 else len(flips)
+        listed = ", ".join(flips) if len(flips) <= 6 else len(flips)
         print(f"| {name} | {(lead > 0).sum()} | {np.abs(lead - none).mean():.3f} | {listed} |")
     print("\nTarget: as many with c8 as with none, which must get most of them\n")
     return bool((leads["c8"] > 0).sum() >= (none > 0).sum() > len(none) / 2)

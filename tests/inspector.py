@@ -81,7 +81,7 @@ class Inspector:
         """Leave a test the time to act in the middle of a chunked prefill."""
         connector = get_kv_transfer_group()
         wait = connector.wait_for_save
-        mock.patch.object(connector, "wait_for_save", lambda: (time.sleep(0.3), wait())).start()
+        mock.patch.object(connector, "wait_for_save", side_effect=lambda: (time.sleep(0.3), wait())).start()
 
     def fail_reads(self, rank, times):
         """On one decode rank: have the real Mooncake read from an address that is not registered."""

@@ -154,7 +154,7 @@ class Receiver(Machine):
         self.send(read.peer, Credit(read.frame.transfer, self._shard.rank, read.frame.index))
         # Transfers take turns at a prefill rank, so one that waits behind others has not stalled.
         for other in self._transfers.values():
-            if read.peer in other.sources:
+            if (source := other.sources.get(read.peer)) and source.missing:
                 other.active = now
         return True
 

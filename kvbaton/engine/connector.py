@@ -20,7 +20,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.utils.network_utils import get_ip
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvbaton.engine import discovery, identity
+from kvbaton.engine import discovery, identity, patches
 from kvbaton.engine.proof import prove_layout
 from kvbaton.engine.reports import scheduler_address
 from kvbaton.kv_transfer.buffer import Slots
@@ -70,6 +70,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             layers[name].impl.do_kv_cache_update(layers[name], keys, values, kv_caches[name], slots)
 
         prove_layout(cache, write)
+        patches.survive_seeded_chunks()
         transport = self._kv_transfer_config.get_from_extra_config("transport", "auto")
         self._node = rank = self._make_rank(cache, get_ip(), transport, Slots(), Timing())
         rank.start()
@@ -87,6 +88,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         config, first = self._vllm_config, handshakes[0]
         ranks = tuple(handshakes[rank].address for rank in range(len(handshakes)))
         sockets = Sockets(get_ip(), scheduler_address(self._kv_transfer_config.engine_id))
+        vocab_size, limit = config.model_config.get_vocab_size(), config.model_config.max_logprobs
         descriptor = Descriptor(
             role=self.worker_role,
             boot_id=uuid.uuid4().hex,
@@ -100,7 +102,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             dtype=first.dtype,
             block_size=config.cache_config.block_size,
             max_model_len=config.model_config.max_model_len,
-            vocab_size=config.model_config.get_vocab_size(),
+            vocab_size=vocab_size,
+            max_logprobs=vocab_size if limit < 0 else limit,
         )
         self._node = node = Node(make(descriptor, ranks, Timing()), sockets)
         node.start()

@@ -20,13 +20,22 @@ _SAMPLES, _SAMPLE_BYTES = 512, 4096
 
 def compatibility(config: Any, geometry: str) -> Compatibility:
     model = config.model_config
-    settings = [model.quantization, *(getattr(model.hf_text_config, name, None) for name in _SETTINGS)]
     if config.load_config.load_format == "dummy":
         weights = "dummy"
     else:
         files = _weight_files(model.model, model.revision, config.load_config.download_dir)
         weights = sample_weights(files) if files else f"{model.model}@{model.revision}"
-    return Compatibility(PROTOCOL_VERSION, model.served_model_name, geometry, _digest(settings), weights)
+    return Compatibility(PROTOCOL_VERSION, model.served_model_name, geometry, settings_of(model), weights)
+
+
+def settings_of(model: Any) -> str:
+    settings = {name: getattr(model.hf_text_config, name, None) for name in _SETTINGS}
+    rope = settings["rope_parameters"] or {}
+    if rope.get("rope_type") == "longrope":
+        # vLLM picks the long or the short factors for every position, by the engine's own maximum length.
+        original = getattr(model.hf_text_config, "original_max_position_embeddings", 0)
+        settings["long"] = model.max_model_len > rope.get("original_max_position_embeddings", original)
+    return _digest([model.quantization, settings])
 
 
 def sample_weights(files: list[Path]) -> str:

@@ -1,6 +1,5 @@
 """What a worker publishes about itself, and how two workers are compared."""
 
-import hashlib
 from typing import Literal
 
 import msgspec
@@ -23,10 +22,6 @@ class Compatibility(msgspec.Struct, frozen=True):
     settings: str  # a digest of what changes KV without changing the weights, such as rope scaling
     weights: str
 
-    @property
-    def hash(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:16]
-
 
 class Descriptor(msgspec.Struct, frozen=True):
     """One worker, as served at `DESCRIPTOR_PATH`."""
@@ -44,6 +39,7 @@ class Descriptor(msgspec.Struct, frozen=True):
     block_size: int
     max_model_len: int
     vocab_size: int
+    max_logprobs: int = 20
     revision: str = ""
 
 

@@ -79,7 +79,7 @@ class Dispatcher:
         answer = refusal.answer
         if answer.stream:
             return Reply(answer)
-        worker = refusal.worker if refusal.worker.descriptor.runs_whole else self._place_whole([])
+        worker = self._place_whole([])
         if answer.status != 400 or worker is None:
             return Reply(replace(answer, body=rewrite.refusal(answer.status, answer.body)))
         attempts.scope.close()

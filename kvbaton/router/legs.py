@@ -12,8 +12,7 @@ COMPLETIONS_PATH = "/v1/completions"
 CHAT_PATH = "/v1/chat/completions"
 
 # All that says how much is generated, or how it is delivered. The rest may shape the prompt, so it stays.
-# The seed goes too: nobody sees prefill's token, and vLLM on a CPU dies on a seed in a chunked prefill.
-_CUT = frozenset({"max_tokens", "max_completion_tokens", "min_tokens", "stream", "stream_options", "seed"})
+_CUT = frozenset({"max_tokens", "max_completion_tokens", "min_tokens", "stream", "stream_options"})
 
 # vLLM coerces "2" and "true", so these list the values that are safe to split, and any other runs whole.
 _SPLITTABLE: dict[str, tuple[object, ...]] = {

@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 import secrets
+from collections.abc import Mapping
 from contextlib import ExitStack
 from statistics import fmean
 
@@ -19,17 +20,17 @@ from kvbaton.router.handover import Handover, HandoverError, Handovers, LegRefus
 from kvbaton.router.placement import Pair
 
 PROMPT_TOKENS = 330  # two whole codec groups and part of a third
-WATCHED_TOKENS = 64
+TOP_LOGPROBS = 20  # the most that vLLM gives by default
 
 # The gap for this prompt, measured with `transformers`. "Rounded" is an int8 cache with bf16 on one side or
 # both; "swapped" is two KV heads exchanged in every layer. Each tiny row covers 16 random Llamas.
 #
 #                                  int8 alone   rounded   swapped
-#   SmolLM2-135M-Instruct             0.007      <= 0.11     2.9
-#   SmolLM2-360M-Instruct             0.009      <= 0.07     3.1
-#   tiny, initializer_range 0.1    <= 0.02       <= 0.04   >= 0.57
-#   tiny, initializer_range 0.15   <= 0.05       <= 0.08   >= 0.92
-#   tiny, initializer_range 0.2    <= 0.07       <= 0.15   >= 1.18
+#   SmolLM2-135M-Instruct             0.003      <= 0.07     1.6
+#   SmolLM2-360M-Instruct             0.007      <= 0.15     1.8
+#   tiny, initializer_range 0.02   <= 0.001      <= 0.01   >= 0.60
+#   tiny, initializer_range 0.1    <= 0.005      <= 0.02   >= 0.82
+#   tiny, initializer_range 0.2    <= 0.03       <= 0.12   >= 1.0
 PASS_MARK = 0.4
 
 # A first hand-over may wait for kernels to compile.
@@ -43,12 +44,18 @@ def prompt(vocab_size: int, max_model_len: int) -> list[int]:
     return generator.choices(alphabet, k=min(PROMPT_TOKENS, max_model_len - 1))
 
 
-def watched(vocab_size: int) -> list[int]:
-    """The tokens whose logprobs both engines report.
+def logprob_gap(prefill: Mapping[str, float], decode: Mapping[str, float]) -> float:
+    """The mean distance between two top lists, over the likeliest quarter of prefill's.
 
-    Their top lists would not do: a wrong cache gives a list of other tokens, with much the same values.
+    A wrong cache can give a list of other tokens with much the same values, so a token that has left
+    decode's list altogether counts for 1 at least. Rounding does not move a token that far down.
     """
-    return random.Random(1).sample(range(vocab_size), min(WATCHED_TOKENS, vocab_size))
+    likeliest = sorted(prefill, key=prefill.__getitem__, reverse=True)[: max(1, len(prefill) // 4)]
+    floor = min(decode.values())
+    return fmean(
+        abs(prefill[token] - decode[token]) if token in decode else max(1.0, prefill[token] - floor)
+        for token in likeliest
+    )
 
 
 async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeResult:
@@ -67,8 +74,7 @@ async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeR
 
     tokens = prompt(theirs.vocab_size, min(ours.max_model_len, theirs.max_model_len))
     result = replace(result, tokens=len(tokens))
-    compared = watched(theirs.vocab_size)
-    request = _request(tokens, compared)
+    request = _request(tokens, min(TOP_LOGPROBS, ours.max_logprobs, theirs.max_logprobs, theirs.vocab_size))
     try:
         async with asyncio.timeout(_DEADLINE_SECONDS):
             with ExitStack() as scope:
@@ -78,16 +84,16 @@ async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeR
     except TimeoutError:
         return replace(result, reason=f"the hand-over did not end within {_DEADLINE_SECONDS} s")
     receipt = await handovers.upstream.receipt(target, done.transfer_id)
-    return _judged(result, receipt, _logprob_gap(done, compared))
+    return _judged(result, receipt, _logprob_gap(done))
 
 
-def _request(tokens: list[int], compared: list[int]) -> legs.Request:
+def _request(tokens: list[int], logprobs: int) -> legs.Request:
     fields = {
         "prompt": tokens,
         "max_tokens": 1,
         "temperature": 0,
-        "logprobs": 0,
-        "logprob_token_ids": compared,
+        # Not `logprob_token_ids`, with which vLLM spoils the logprobs of every other request in the step.
+        "logprobs": logprobs,
         "return_tokens_as_token_ids": True,  # needs no tokenizer, and no two tokens share a name
         "cache_salt": secrets.token_hex(16),  # or decode would have the prompt from the last probe
     }
@@ -95,14 +101,13 @@ def _request(tokens: list[int], compared: list[int]) -> legs.Request:
     return legs.Request(legs.COMPLETIONS_PATH, encoded, {"content-type": "application/json"})
 
 
-def _logprob_gap(done: Handover, compared: list[int]) -> float | None:
-    """The mean distance between prefill's own next-token logprobs and decode's."""
+def _logprob_gap(done: Handover) -> float | None:
     try:
         prefill, decode = (
             msgspec.json.decode(answer.body)["choices"][0]["logprobs"]["top_logprobs"][0]
             for answer in (done.prefill, done.decode)
         )
-        return fmean(abs(prefill[f"token_id:{token}"] - decode[f"token_id:{token}"]) for token in compared)
+        return logprob_gap(prefill, decode)
     except (ValueError, LookupError, TypeError):
         return None
 

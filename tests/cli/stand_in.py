@@ -63,7 +63,7 @@ class Handler(BaseHTTPRequestHandler):
             threading.Timer(1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
         else:
             logprob = -9.0 if script.get(role) == "garble" else -1.0
-            top = {f"token_id:{token}": logprob for token in body.get("logprob_token_ids", [0])}
+            top = {f"token_id:{token}": logprob for token in range(body.get("logprobs") or 1)}
             self.answer({"choices": [{"text": f"from {self.path}", "logprobs": {"top_logprobs": [top]}}]})
 
     def answer(self, value, status=200):

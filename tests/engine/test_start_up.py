@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvbaton.engine.identity import prompt_of, sample_weights
+from kvbaton.engine.identity import prompt_of, sample_weights, settings_of
 from kvbaton.engine.proof import prove_layout
 from kvbaton.errors import KvbatonError
 from kvbaton.kernels.cpu import CpuKernels
@@ -100,6 +100,16 @@ def test_all_that_kv_depends_on_is_in_a_requests_digest():
         ("media", digest(prompt_embeds=torch.zeros(3, 4)), digest(prompt_embeds=torch.ones(3, 4))),
     ]:
         assert difference(one, other).startswith(f"{field} differs")
+
+
+def test_the_maximum_length_matters_only_where_it_changes_the_rope():
+    def digest(length, **rope):
+        config = SimpleNamespace(rope_parameters=rope)
+        return settings_of(SimpleNamespace(hf_text_config=config, quantization=None, max_model_len=length))
+
+    long = {"rope_type": "longrope", "original_max_position_embeddings": 4096}
+    assert digest(2048, rope_theta=1e4) == digest(8192, rope_theta=1e4) != digest(8192, rope_theta=1e6)
+    assert digest(2048, **long) == digest(4096, **long) != digest(8192, **long)
 
 
 def test_weights_are_known_by_content_and_a_hundredth_of_it_changed_shows(tmp_path):

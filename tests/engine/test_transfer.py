@@ -98,6 +98,16 @@ def test_many_hand_overs_at_once_each_get_their_own_cache(engines):
     assert sum(decode.received_tokens() for decode in decoders) - before == sent
 
 
+def test_a_seed_gives_the_same_text_through_a_hand_over_as_from_a_chunked_prefill(pair):
+    sampled = {"seed": 7, "temperature": 1, "max_tokens": 8, "logprobs": None}
+    attempt = Attempt(*pair, request(tokens(500), **sampled))
+    attempt.offer()
+    whole = call(f"{pair[1].url}/v1/completions", request(tokens(500), **sampled))[1]
+    assert attempt.collect()[1]["choices"] == whole["choices"]
+    assert attempt.receipt().raw_bytes > 0
+    wait_idle(*pair)
+
+
 def test_prefills_one_token_may_be_a_stop_token(pair):
     attempt = Attempt(*pair, request(tokens(200)))
     first = Attempt(*pair, request(tokens(200))).check(sent=199)["choices"][0]["logprobs"]["tokens"][0]

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvbaton.prefill_worker.sender import Mark
 from kvbaton.protocol import messages
 from kvbaton.protocol.messages import Commit, Credit, Frame, Piece, Refusal
-from tests.protocol.world import COMPATIBILITY, SLOTS, TIMING, World, descriptor
+from tests.protocol.world import BLOCKS, COMPATIBILITY, SLOTS, TIMING, TOKENS, World, descriptor
 
 FAULTS = ["lose", "repeat", "wait", "preempt", "abort", "fail a read"]
 sizes = st.sampled_from([1, 2, 3, 12])
@@ -86,25 +87,33 @@ def test_frames_flow_while_prefill_computes_but_a_group_waits_for_its_extent():
     assert world.is_whole(request)
 
 
-def test_a_preemption_under_the_packer_is_never_committed():
+def test_rows_packed_after_a_preemption_are_never_committed():
+    """Only the commit stands in the way here: the ranks and decode's scheduler hear nothing in time."""
     world = World()
+    world.step_prefill = lambda: None
     request = world.request("r")
-    world.compute(request, 399)
+    world.compute(request, 100)
     world.claim(request)
     world.settle()
+    world.claims["d0"].receive = lambda *_: None
     world.preempt(request)
+    # The last chunk's step was already under way.
+    request.ready = TOKENS
+    world.senders["p0"].advance("r", Mark(BLOCKS, TOKENS, TOKENS))
     world.settle()
+    assert {label for rows in request.cache.values() for _, label in rows} == {"wrong"}
     assert request.endings == {"d0r0": "preempted"}
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_prefill_says_no_to_a_commit_after_a_preemption(ranks):
+def test_a_lost_commit_ends_by_the_stall_deadline_while_other_transfers_flow():
     world = World()
-    request = world.request("r")
-    world.compute(request, 399)
-    world.preempt(request)
-    world.leases.receive("peer", Commit("r", 0, ranks), 0)
-    assert world.leases.outbox == [("peer", Refusal("r", "preempted"))]
+    deliver = world.deliver
+    world.deliver = lambda n: world.network.pop(n) if world.network[n][2] == Commit("r", 0, 1) else deliver(n)
+    request = started(world)
+    for n in range(int(TIMING.stall) // 10 + 1):
+        started(world, f"other{n}")
+        world.settle(10)
+    assert "nothing arrived" in request.endings["d0r0"]
 
 
 def test_an_unclaimed_lease_expires_and_a_late_claim_is_an_explicit_miss():

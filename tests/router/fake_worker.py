@@ -76,7 +76,7 @@ def completion(chat, body, cached, drift=0.0):
     words = WORDS[: body.get("max_tokens")]
     text = "".join(words)
     said = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
-    asked = {f"token_id:{token}": -1 - token / 100 - drift for token in body.get("logprob_token_ids", ())}
+    asked = {f"token_id:{token}": -1 - token / 100 - drift for token in range(body.get("logprobs") or 0)}
     logprobs = {"top_logprobs": [asked]} if asked else None
     details = None if cached is None else {"cached_tokens": cached, "multimodal_tokens": None}
     return {

@@ -146,7 +146,8 @@ def test_a_4xx_reaches_the_client_with_no_retry_or_penalty(start, role):
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_400_is_worded_for_the_clients_own_body(rig, role):
-    getattr(rig, role).script = [fake.reply(400, lambda call: f"Bad input: {call.body}")] * 2
+    refusal = fake.reply(400, lambda call: f"Bad input: {call.body}")
+    rig.prefill.script, rig.decode.script = [refusal] * (role == "prefill"), [refusal] * 2
     body = {"prompt": "Hello", "max_tokens": 7}
     response = rig.post(json.dumps(body))
     assert (response.status_code, response.json()) == (400, fake.error(400, f"Bad input: {body}"))
@@ -165,6 +166,7 @@ def test_a_request_that_is_invalid_only_when_cut_runs_whole(rig):
     rig.prefill.script = [fake.reply(400, "One token is no tool call")]
     assert rig.text(chat=True) == TEXT
     assert rig.counts("fallbacks") == {"leg_refused": 1}
+    assert len(rig.prefill.calls) == len(rig.decode.calls) == 1, "decode may take what prefill cannot"
 
 
 def test_a_stream_that_opens_with_a_4xx_event_is_relayed_as_it_is(rig):

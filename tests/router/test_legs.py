@@ -15,7 +15,7 @@ def request(fields, path=COMPLETIONS_PATH):
     "limits",
     [
         {},
-        {"max_tokens": None, "seed": 7},
+        {"max_tokens": None},
         {"max_completion_tokens": 9, "max_tokens": 3, "min_tokens": 5},
         {"stream": True, "stream_options": {"include_usage": True}},
     ],

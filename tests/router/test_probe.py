@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvbaton.protocol.transfer import Receipt
+from kvbaton.router.probe import logprob_gap
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import COMPATIBILITY, FakeWorker
 
@@ -40,7 +41,7 @@ def test_the_prompt_fits_the_model_and_is_salted_afresh(start):
     first, second = (call.body for call in rig.prefill.calls)
     assert first["prompt"] == second["prompt"]
     assert len(first["prompt"]) == 63
-    assert max(first["prompt"] + first["logprob_token_ids"]) < 9
+    assert max(first["prompt"]) < 9 == first["logprobs"]
     assert first["cache_salt"] != second["cache_salt"]
 
 
@@ -78,3 +79,10 @@ def test_ids_that_name_no_such_worker_are_the_callers_error(rig):
     assert status(prefill="prefill-1", decode="decode-0") == 404
     assert status(prefill="decode-0", decode="prefill-0") == 404
     assert status(prefill="prefill-0") == status(prefill=[], decode="decode-0") == 400
+
+
+def test_the_gap_sees_other_tokens_with_the_same_values_but_not_a_changed_tail():
+    flat = {f"token_id:{n}": -8 - n / 100 for n in range(20)}
+    others = {f"token_id:{n + 20}": -8 - n / 100 for n in range(20)}
+    assert logprob_gap(flat, others) == 1
+    assert logprob_gap(flat, dict([*flat.items()][:15] + [*others.items()][15:])) == 0

@@ -1,0 +1,43 @@
+"""Every patch that kvbaton makes to vLLM, each with its reason."""
+
+import functools
+import os
+from typing import Any
+
+
+def apply() -> None:
+    """vLLM calls this in each process, also of servers that are not ours, so the launch must ask for it."""
+    if os.environ.get("KVBATON_SHARED_CORES") == "1":
+        _stop_spinning()
+
+
+def _stop_spinning() -> None:
+    """vLLM assumes a core per process. With fewer, a rank that spins starves the rank that it waits for."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+
+    # The shared-memory all-reduce spins and gloo sleeps: five times the token rate at TP 3 on 2 cores.
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda self: False
+    # Queue readers spin for a second after each message.
+    SpinCondition.__init__ = functools.partialmethod(SpinCondition.__init__, busy_loop_s=0.0)
+
+
+def survive_seeded_chunks() -> None:
+    """Without this, one seeded request whose prompt is chunked kills a CPU engine.
+
+    vLLM samples after every chunk, throws the token away and rewinds the request's generator, which a CPU
+    generator cannot do. Hiding the generator from those steps leaves it in the same state.
+    """
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    sample = CPUModelRunner.sample_tokens
+
+    def sample_tokens(runner: Any, *args: Any, **kwargs: Any) -> Any:
+        generators, discarded = runner.input_batch.generators, runner.discard_request_mask.np
+        hidden = {row: generators.pop(row) for row in list(generators) if discarded[row]}
+        try:
+            return sample(runner, *args, **kwargs)
+        finally:
+            generators.update(hidden)
+
+    CPUModelRunner.sample_tokens = sample_tokens

@@ -1,1 +1,0 @@
-"""Code that only vLLM's entry points reach."""
