@@ -1,9 +1,10 @@
 """Hand-over time against stock: the time to the first token through a pair, less that of one plain engine.
 
 Stock is vLLM's own MooncakeConnector behind `vllm-router`. Everything runs in a private network namespace,
-whose loopback is shaped for the slow link. A prompt is whole blocks, which travel, plus the token that
-decode computes. Two timings of one prefill differ by more than a fast hand-over takes, so a *warm* row
-has the prompt in the prefix cache of prefill and of the plain engine; decode never has it.
+whose loopback is shaped for the slow link. Two timings of one prefill differ by more than a fast hand-over
+takes, so a *warm* row has the prompt in the prefix cache of prefill and of the plain engine; decode never
+has it. vLLM recomputes the last block of a cached prompt, so the loopback row's prompt is one token longer,
+which leaves just that token to compute. It also makes stock send one block more.
 """
 
 import contextlib
@@ -38,21 +39,21 @@ class Side:
     prefill: Server
     decode: Server | None = None
 
-    def first_token_seconds(self, warm: bool) -> float:
+    def first_token_seconds(self, warm: bool, tokens: int = TOKENS) -> float:
         for engine in (self.decode, None if warm else self.prefill):
             if engine:
                 engine.post("/reset_prefix_cache").close()
         before = self._received()
         # Lets engines that have just worked go back to sleep.
         time.sleep(0.2)
-        body = {"model": MODEL, "prompt": PROMPT, "max_tokens": 1, "temperature": 0, "stream": True}
+        body = {"model": MODEL, "prompt": PROMPT[:tokens], "max_tokens": 1, "temperature": 0, "stream": True}
         began = time.perf_counter()
         with self.front.post("/v1/completions", body) as response:
             first = response.readline()
             seconds = time.perf_counter() - began
             response.read()
         assert b'"choices"' in first, first
-        assert not self.decode or self._received() - before >= TOKENS, "the KV did not travel"
+        assert not self.decode or self._received() - before >= tokens - 1, "the KV did not travel"
         return seconds
 
     def _received(self) -> float:
@@ -80,7 +81,7 @@ def fleet(ours: bool, args: Sequence[str] = ()) -> Iterator[dict[str, Side]]:
             sides[codec] = Side(start(servers.our_router(*pairs["ours"], codec)), *pairs["ours"])
             sides[codec].front.wait("/ready")
         for side in sides.values():
-            side.first_token_seconds(warm=True)
+            side.first_token_seconds(warm=True, tokens=TOKENS + 1)
         yield sides
 
 
@@ -101,11 +102,11 @@ def run(commands: str) -> None:
         subprocess.run(command.split(), check=True, env={"PATH": path})
 
 
-def compare(title: str, sides: dict[str, Side], rounds: int, warm: bool) -> None:
+def compare(title: str, sides: dict[str, Side], rounds: int, warm: bool, tokens: int = TOKENS) -> None:
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(rounds):
         for name, side in sides.items():
-            seconds[name].append(side.first_token_seconds(warm))
+            seconds[name].append(side.first_token_seconds(warm, tokens))
     plain = statistics.median(seconds.pop("plain"))
     stock = statistics.median(seconds["stock"]) - plain
     print(f"{title}, median of {rounds}; one plain engine takes {plain:.3f} s")
@@ -118,11 +119,11 @@ def compare(title: str, sides: dict[str, Side], rounds: int, warm: bool) -> None
 
 
 def compare_links(sides: dict[str, Side], rate: float) -> None:
-    compare("Loopback, warm", sides, 25, warm=True)
+    compare("Loopback, warm", sides, 25, warm=True, tokens=TOKENS + 1)
     sides = {name: side for name, side in sides.items() if name != "none"}
     with shaped(rate):
-        compare(f"{rate / 1e6:.0f} Mbit/s, warm", sides, 3, warm=True)
-        compare(f"{rate / 1e6:.0f} Mbit/s, cold", sides, 5, warm=False)
+        compare(f"{rate / 1e6:.0f} Mbit/s, warm", sides, 5, warm=True)
+        compare(f"{rate / 1e6:.0f} Mbit/s, cold", sides, 7, warm=False)
 
 
 def main() -> None:
@@ -139,7 +140,7 @@ def main() -> None:
         before = [decode.metric(name) for name in names]
         sides["c8"].first_token_seconds(warm=True)
         wire, raw = (decode.metric(name) - earlier for name, earlier in zip(names, before, strict=True))
-        assert raw == RAW_BYTES
+        assert raw == RAW_BYTES // TOKENS * (TOKENS - 1)
         print(f"Bytes on the wire with c8: {wire / raw:.4f} of the raw cache")
         prefill = statistics.median(sides["plain"].first_token_seconds(warm=False) for _ in range(3))
         rate = SLOW_SHARE * RAW_BYTES * 8 / prefill
