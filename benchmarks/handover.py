@@ -27,8 +27,8 @@ from kvbaton.cli.machine import this_machine
 SLOW_SHARE = 0.77  # of the rate at which prefill makes KV
 BF16 = this_machine(2).native_bf16
 TOKENS = 2048 if BF16 else 1024
-RAW_BYTES = TOKENS * 30 * 2 * 3 * 64 * (2 if BF16 else 4)
-PROMPT = random.Random(0).choices(range(20, 49000), k=TOKENS + 1)
+TOKEN_BYTES = 30 * 2 * 3 * 64 * (2 if BF16 else 4)
+PROMPT = random.Random(0).choices(range(20, 49000), k=2049)
 DEV = {"VLLM_SERVER_DEV_MODE": "1"}  # for /reset_prefix_cache
 _INSIDE = "KVBATON_BENCHMARK_NAMESPACE"
 
@@ -138,12 +138,12 @@ def main() -> None:
         assert decode
         names = ("kvbaton_transfer_bytes_total", "kvbaton_transfer_raw_bytes_total")
         before = [decode.metric(name) for name in names]
-        sides["c8"].first_token_seconds(warm=True)
+        sides["c8"].first_token_seconds(warm=True, tokens=2048)
         wire, raw = (decode.metric(name) - earlier for name, earlier in zip(names, before, strict=True))
-        assert raw == RAW_BYTES // TOKENS * (TOKENS - 1)
-        print(f"Bytes on the wire with c8: {wire / raw:.4f} of the raw cache")
+        assert raw == 2047 * TOKEN_BYTES
+        print(f"Bytes on the wire with c8, 2048 tokens: {wire / raw:.4f} of the raw cache")
         prefill = statistics.median(sides["plain"].first_token_seconds(warm=False) for _ in range(3))
-        rate = SLOW_SHARE * RAW_BYTES * 8 / prefill
+        rate = SLOW_SHARE * TOKENS * TOKEN_BYTES * 8 / prefill
         compare_links(sides, rate)
     if "avx512f" not in Path("/proc/cpuinfo").read_text():
         print("An fp8 cache was not timed: vLLM needs AVX-512 for it")
