@@ -123,7 +123,7 @@ def compare_links(sides: dict[str, Side], rate: float) -> None:
     sides = {name: side for name, side in sides.items() if name != "none"}
     with shaped(rate):
         compare(f"{rate / 1e6:.0f} Mbit/s, warm", sides, 5, warm=True)
-        compare(f"{rate / 1e6:.0f} Mbit/s, cold", sides, 7, warm=False)
+        compare(f"{rate / 1e6:.0f} Mbit/s, cold", sides, 15, warm=False)
 
 
 def main() -> None:
