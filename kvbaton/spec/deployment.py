@@ -1,49 +1,97 @@
 """The ModelDeployment: one resource that describes a whole system, on a laptop or on a cluster."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.transfer import Codec
 from kvbaton.spec.flags import check_engine_args
+from kvbaton.spec.pods import (
+    Ascend,
+    Network,
+    Quantity,
+    Reference,
+    Resources,
+    Scheduling,
+    SecretKey,
+    Variable,
+    Variables,
+    Verbatim,
+    Weights,
+)
+from kvbaton.spec.section import Section
 
-API_VERSION = "kvbaton.io/v1alpha1"
+GROUP, VERSION, PLURAL = "kvbaton.io", "v1alpha1", "modeldeployments"
+API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "ModelDeployment"
 
+Accelerator = Literal["ascend", "cuda", "cpu"]
+Executor = Literal["native", "ray"]
 Split = Literal["always", "never"]
 Transport = Literal["auto", "tcp", "rdma"]
 EngineArgs = Annotated[tuple[str, ...], AfterValidator(check_engine_args)]
+Image = Annotated[str, Field(max_length=1024, pattern=r"^\S+$")]
 
-
-class Section(BaseModel):
-    """Fields are written in camelCase, and an unknown one is an error."""
-
-    model_config = ConfigDict(
-        alias_generator=to_camel,
-        serialize_by_alias=True,
-        extra="forbid",
-        frozen=True,
-        coerce_numbers_to_str=True,
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_default(cls, value: Any) -> Any:
-        """As in Kubernetes. It is what remains when all the lines under a key are commented out."""
-        if not isinstance(value, dict):
-            return value
-        known = {field.alias for field in cls.model_fields.values()}
-        return {key: item for key, item in value.items() if item is not None or key not in known}
+_OVERLAY = (
+    "Laid over {pods}, for all that has no field here. Maps merge, lists of named items merge by name, "
+    "and other values replace. The container is named {container}."
+)
 
 
 class Workers(Section):
     """The engines of one role."""
 
     replicas: int = Field(default=1, ge=1, le=1024, description="How many engines.")
-    tensor_parallel: int = Field(default=1, ge=1, le=1024, description="Ranks in each engine.")
-    engine_args: EngineArgs = Field(default=(), description="vLLM flags that override the shared ones.")
+    tensor_parallel: int = Field(default=1, ge=1, le=1024, description="Ranks that share each layer.")
+    data_parallel: int = Field(
+        default=1, ge=1, le=1024, description="Copies of those ranks in each engine, each with its own cache."
+    )
+    expert_parallel: bool = Field(
+        default=False, description="Whether an MoE model's experts are spread over all of an engine's ranks."
+    )
+    nodes: int = Field(
+        default=1, ge=1, le=128, description="Pods in each engine. They share its ranks equally."
+    )
+    executor: Executor = Field(
+        default="native", description="What starts the ranks: vLLM's own launch, or a Ray cluster per engine."
+    )
+    engine_args: EngineArgs = Field(
+        default=(), description="vLLM flags that override the shared ones. JSON values merge."
+    )
+    env: Variables = Field(default=(), description="Variables that override the shared ones.")
+    resources: Resources = Field(default=Resources(), description="Amounts that override the shared ones.")
+    image: Image | None = Field(default=None, description="Overrides the shared image.")
+    pod_template: Verbatim = Field(
+        default={}, description=_OVERLAY.format(pods="this role's pods", container="engine")
+    )
+    strategy: Literal["RollingUpdate", "Recreate"] = Field(
+        default="RollingUpdate",
+        description="Recreate stops old engines first, even the last, and goes back if the new ones fail.",
+    )
+    max_surge: int = Field(default=1, ge=0, le=1024, description="Engines beyond replicas during a rollout.")
+    max_unavailable: int = Field(
+        default=0, ge=0, le=1024, description="Engines that a rollout may take out of service at once."
+    )
+
+    @model_validator(mode="after")
+    def _can_be_laid_out(self) -> Self:
+        if self.data_parallel % self.nodes and self.nodes % self.data_parallel:
+            raise ValueError("dataParallel must be a multiple of nodes, or nodes a multiple of dataParallel")
+        if self.ranks % self.nodes:
+            raise ValueError("tensorParallel x dataParallel must be a multiple of nodes")
+        if self.strategy == "RollingUpdate" and not self.max_surge and not self.max_unavailable:
+            raise ValueError("maxSurge and maxUnavailable cannot both be 0, unless strategy is Recreate")
+        return self
+
+    @property
+    def ranks(self) -> int:
+        """Of one whole engine. Each takes one device."""
+        return self.tensor_parallel * self.data_parallel
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks // self.nodes
 
 
 class DecodeWorkers(Workers):
@@ -57,38 +105,106 @@ class KvTransfer(Section):
 
 class Router(Section):
     split: Split = Field(default="always", description="Whether requests go through a prefill engine.")
+    replicas: int = Field(default=1, ge=1, le=64, description="How many router pods.")
+    service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = Field(
+        default="ClusterIP", description="The type of the Service in front of them."
+    )
+    resources: Resources = Field(default=Resources(), description="CPU and memory for each router pod.")
+    pod_template: Verbatim = Field(
+        default={}, description=_OVERLAY.format(pods="the router's pods", container="router")
+    )
 
 
 class Spec(Section):
-    model: str = Field(description="A Hugging Face model id, or a folder.")
-    accelerator: Literal["ascend", "cuda", "cpu"] | None = Field(
-        default=None, description="What the engines run on. Left out, it is what the machine has."
+    model: str = Field(
+        max_length=1024,
+        description="A Hugging Face model id, or a folder. With weights on a volume, only the model's name.",
     )
-    prefill: Workers = Workers()
-    decode: DecodeWorkers = DecodeWorkers()
-    kv_transfer: KvTransfer = KvTransfer()
-    router: Router = Router()
+    served_name: str | None = Field(
+        default=None, max_length=1024, description="The name that clients ask for. Left out, it is model."
+    )
+    accelerator: Accelerator | None = Field(
+        default=None,
+        description="What the engines run on. Left out, ascend on a cluster, and locally what is there.",
+    )
+    prefill: Workers = Field(default=Workers(), description="The engines that compute prompts.")
+    decode: DecodeWorkers = Field(default=DecodeWorkers(), description="The engines that generate tokens.")
+    kv_transfer: KvTransfer = Field(default=KvTransfer(), description="The hand-over between the two.")
+    router: Router = Field(default=Router(), description="The OpenAI-compatible front door.")
     engine_args: EngineArgs = Field(default=(), description="vLLM flags for both roles.")
+    env: Variables = Field(default=(), description="Environment variables for both roles.")
+    resources: Resources = Field(
+        default=Resources(), description="For each engine pod. Its accelerators are counted for you."
+    )
+    image: Image | None = Field(
+        default=None, description="The engines' image. Left out, the operator's default for the accelerator."
+    )
+    image_pull_secrets: tuple[Reference, ...] = Field(
+        default=(), max_length=16, description="For pulling the engines' and the router's images."
+    )
+    weights: Weights = Field(
+        default=Weights(), description="Where the model's files come from. Left out, the model hub."
+    )
+    api_key_secret: SecretKey | None = Field(
+        default=None, description="Holds the key that clients must send."
+    )
+    shared_memory: Quantity = Field(default="16Gi", description="The limit of each engine pod's /dev/shm.")
+    network: Network = Field(default=Network(), description="How engine pods reach each other.")
+    ascend: Ascend = Field(default=Ascend(), description="The kind of Ascend nodes.")
+    scheduling: Scheduling = Field(default=Scheduling(), description="How an engine's pods are placed.")
+    startup_seconds: int = Field(
+        default=1800, ge=1, le=86400, description="How long an engine may take to fetch and load the model."
+    )
+    drain_seconds: int = Field(
+        default=300, ge=1, le=86400, description="How long a stopping pod may take to finish its requests."
+    )
+    pod_template: Verbatim = Field(
+        default={},
+        description=_OVERLAY.format(pods="both roles' pods, before a role's own", container="engine"),
+    )
 
     @field_validator("model")
     @classmethod
     def _names_a_model(cls, model: str) -> str:
-        if not model.strip() or model.startswith("-") or not model.isprintable():
+        if not _is_name(model):
             raise ValueError(f"{model!r} names no model; give a Hugging Face model id or a folder")
         return model
+
+    @field_validator("served_name")
+    @classmethod
+    def _can_be_asked_for(cls, name: str | None) -> str | None:
+        if name is not None and not _is_name(name):
+            raise ValueError(f"{name!r} is no name; give printable text that does not start with a dash")
+        return name
 
     def workers(self, role: Role) -> Workers:
         return self.prefill if role == "prefill" else self.decode
 
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        """Those that have engines."""
+        return ("decode",) if self.router.split == "never" else ("prefill", "decode")
+
     def args_of(self, role: Role) -> tuple[str, ...]:
         """The user's vLLM flags for one role. The role's own come last, so they win."""
         return self.engine_args + self.workers(role).engine_args
+
+    def env_of(self, role: Role) -> tuple[Variable, ...]:
+        return tuple({variable.name: variable for variable in self.env + self.workers(role).env}.values())
+
+    def resources_of(self, role: Role) -> Resources:
+        shared, own = self.resources, self.workers(role).resources
+        return Resources(requests=shared.requests | own.requests, limits=shared.limits | own.limits)
+
+
+def _is_name(text: str) -> bool:
+    return bool(text.strip()) and not text.startswith("-") and text.isprintable()
 
 
 class ModelDeployment(Section):
     api_version: Literal["kvbaton.io/v1alpha1"]
     kind: Literal["ModelDeployment"]
     # Kubernetes owns these two. They are accepted so that a resource read back from a cluster still loads.
-    metadata: dict[str, Any] = {}
-    status: dict[str, Any] = {}
+    metadata: dict[str, Any] = Field(default={})
+    status: dict[str, Any] = Field(default={})
     spec: Spec

@@ -40,12 +40,23 @@ class Machine:
 
 
 @dataclass(frozen=True)
+class Place:
+    """One node's place in an engine that spans several."""
+
+    rank: int = 0
+    leader: str = ""  # the IP address of the node with rank 0; empty where the engine has one node
+
+
+ALONE = Place()
+
+
+@dataclass(frozen=True)
 class Launch:
     argv: tuple[str, ...]  # the flags of vLLM's server; each of ours is followed by its value as one item
     env: Mapping[str, str]  # to lay over the caller's environment
 
 
-def launch(spec: Spec, role: Role, *, host: str, port: int, machine: Machine) -> Launch:
+def launch(spec: Spec, role: Role, *, host: str, port: int, machine: Machine, place: Place = ALONE) -> Launch:
     """`host` is the IP address that the engine's HTTP server listens on."""
     if spec.accelerator not in (None, "cpu"):
         raise KvbatonError(

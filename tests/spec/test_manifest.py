@@ -91,7 +91,7 @@ def test_one_role_can_be_merged_from_the_other():
             "spec.decode.tensor_parallel is not a field: did you mean tensorPar",
         ),
         ("  codec: none", "did you mean spec.kvTransfer.codec?"),
-        ("replicas: 2", "did you mean spec.prefill.replicas or spec.decode.replicas?"),
+        ("replicas: 2", "did you mean spec.prefill.replicas or spec.decode.replicas or"),
         ("  router: {zzz: 1}", "use one of split"),
         ("  decode: {replicas: 0}", "spec.decode.replicas is '0': it must be greater than or equal to 1"),
         ("  decode: {replicas: 1.5}", "it must be a whole number"),

@@ -1,0 +1,38 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kvbaton.cli.report import API_KEY_VARIABLE
+from kvbaton.errors import KvbatonError
+
+CODEC_HELP = "How the cache travels: c8 is int8 and lossy, none is bit for bit."
+SPLIT_HELP = "With never, decode engines run whole requests."
+
+Words = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="MODEL [-- VLLM FLAGS]",
+        help="A Hugging Face model id or a folder. All after -- goes to vLLM.",
+        show_default=False,
+    ),
+]
+File = Annotated[
+    Path | None,
+    Option("--file", "-f", help="A ModelDeployment, in place of MODEL and the flags that it has fields for."),
+]
+Host = Annotated[str, Option(help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65535, metavar="PORT", help="The port to listen on; 0 picks one.")]
+# Whoever has set vLLM's variable expects the front door to be locked.
+ApiKey = Annotated[
+    str | None,
+    Option(envvar=[API_KEY_VARIABLE, "VLLM_API_KEY"], metavar="KEY", help="The key that clients must send."),
+]
+
+
+def check_key(key: str | None) -> None:
+    # An empty key is usually an unset shell variable, and must not leave the door open.
+    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+        raise KvbatonError("the API key is empty or cannot go in a header: use visible ASCII characters")

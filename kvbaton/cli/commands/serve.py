@@ -1,0 +1,45 @@
+"""`kvbaton serve`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from kvbaton.cli.addresses import LOOPBACK
+from kvbaton.cli.commands.options import CODEC_HELP, SPLIT_HELP, ApiKey, File, Host, Port, Words, check_key
+from kvbaton.cli.description import described
+from kvbaton.protocol.transfer import Codec
+from kvbaton.spec.deployment import Split
+
+
+def serve(
+    words: Words = None,
+    file: File = None,
+    prefill: Annotated[int | None, Option(metavar="N", help="Prefill engines.", show_default="1")] = None,
+    decode: Annotated[int | None, Option(metavar="N", help="Decode engines.", show_default="1")] = None,
+    prefill_tp: Annotated[
+        int | None, Option(metavar="T", help="Prefill's TP size.", show_default="1")
+    ] = None,
+    decode_tp: Annotated[int | None, Option(metavar="T", help="Decode's TP size.", show_default="1")] = None,
+    codec: Annotated[Codec | None, Option(help=CODEC_HELP, show_default="c8")] = None,
+    split: Annotated[Split | None, Option(help=SPLIT_HELP, show_default="always")] = None,
+    api_key: ApiKey = None,
+    host: Host = LOOPBACK,
+    port: Port = 8000,
+) -> None:
+    """Run the whole system on this machine: prefill engines, decode engines and the router.
+
+    Example: kvbaton serve HuggingFaceTB/SmolLM2-135M-Instruct --prefill-tp 3 -- --max-model-len 4096
+    """
+    fields = {
+        "prefill.replicas": prefill,
+        "decode.replicas": decode,
+        "prefill.tensorParallel": prefill_tp,
+        "decode.tensorParallel": decode_tp,
+        "kvTransfer.codec": codec,
+        "router.split": split,
+    }
+    spec = described(file, words or [], fields)
+    check_key(api_key)
+    from kvbaton.cli.serve import serve
+
+    serve(spec, host=host, port=port, api_key=api_key)

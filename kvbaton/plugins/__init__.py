@@ -1,0 +1,1 @@
+"""What vLLM reaches through its entry points, and nothing else imports."""
