@@ -15,11 +15,11 @@ setup: ## Build .venv, if anything has changed
 serve: setup ## Serve a small model on port 8000
 	@exec $(BIN)/kvbaton serve '$(MODEL)' $(ARGS)
 
-test: setup ## Run all tests but the slow ones
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+test: setup ## Run all tests but the slow ones and those on Kubernetes
+	$(BIN)/pytest -m 'not slow and not cluster' $(ARGS)
 
-test-all: setup ## Run all tests
-	$(BIN)/pytest $(ARGS)
+test-all: setup ## Run all tests but those on Kubernetes
+	$(BIN)/pytest -m 'not cluster' $(ARGS)
 
 lint: setup ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
