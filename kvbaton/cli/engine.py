@@ -1,5 +1,7 @@
 """The command that runs a launch in this Python environment."""
 
+import dataclasses
+import json
 import os
 import sys
 from importlib import metadata
@@ -9,6 +11,8 @@ from kvbaton.spec.launch import Launch
 
 # The `vllm` command looks for a distribution named `vllm`, which the CPU build is not.
 _SERVER = "vllm.entrypoints.launchers.api_server.entry"
+_FOLLOWER = "kvbaton.engine.follower"
+_RAY_NODE = "kvbaton.engine.ray_node"
 _TORCH_COMPANIONS = ("torchaudio", "torchcodec", "torchvision")
 
 
@@ -19,7 +23,11 @@ def command(launch: Launch) -> tuple[list[str], dict[str, str]]:
         startup = str(Path(__file__).with_name("startup"))
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, env.get("PYTHONPATH")]))
         env["KVBATON_HIDDEN_MODULES"] = " ".join(hidden)
-    return [sys.executable, "-m", _SERVER, *launch.argv], env
+    argv = [sys.executable, "-m", _FOLLOWER if "--headless" in launch.argv else _SERVER, *launch.argv]
+    if node := launch.ray:
+        wrapper = [sys.executable, "-m", _RAY_NODE, json.dumps(dataclasses.asdict(node))]
+        argv = [*wrapper, *argv] if node.is_head else wrapper
+    return argv, env
 
 
 def _mismatched_companions() -> list[str]:

@@ -8,8 +8,12 @@ from dataclasses import dataclass, field
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.routes import DESCRIPTOR_PATH
-from kvbaton.spec.deployment import Spec
+from kvbaton.spec.deployment import Spec, Workers
+from kvbaton.spec.devices import device_env
 from kvbaton.spec.flags import has_flag, is_switched_off
+from kvbaton.spec.group import ALONE, Place, RayNode, group_flags, ray_env, ray_node, roll_address
+
+__all__ = ["ALONE", "SETTINGS", "Launch", "Machine", "Place", "launch"]
 
 # vLLM's own default is nearly all the memory, which leaves none for the next engine.
 CACHE_BYTES = 2**30
@@ -17,8 +21,17 @@ CACHE_BYTES = 2**30
 # The variables of the caller's environment that a launch depends on.
 SETTINGS = (
     "GLOO_SOCKET_IFNAME",
+    "HCCL_BUFFSIZE",
+    "HCCL_IF_IP",
+    "HCCL_INTRA_PCIE_ENABLE",
+    "HCCL_INTRA_ROCE_ENABLE",
+    "HCCL_OP_EXPANSION_MODE",
+    "HCCL_SOCKET_IFNAME",
+    "NCCL_SOCKET_IFNAME",
     "OMP_NUM_THREADS",
+    "PYTORCH_NPU_ALLOC_CONF",
     "TORCH_COMPILE_DISABLE",
+    "TP_SOCKET_IFNAME",
     "VLLM_CPU_OMP_THREADS_BIND",
     "VLLM_HOST_IP",
 )
@@ -37,90 +50,99 @@ class Machine:
     ranks: int  # of all the engines that share those cores
     native_bf16: bool
     settings: Mapping[str, str] = field(default_factory=dict)  # those of `SETTINGS` that the user has set
-
-
-@dataclass(frozen=True)
-class Place:
-    """One node's place in an engine that spans several."""
-
-    rank: int = 0
-    leader: str = ""  # the IP address of the node with rank 0; empty where the engine has one node
-
-
-ALONE = Place()
+    interface: str = "lo"  # the one that holds the engine's address
 
 
 @dataclass(frozen=True)
 class Launch:
-    argv: tuple[str, ...]  # the flags of vLLM's server; each of ours is followed by its value as one item
+    """What one node of an engine runs."""
+
+    argv: tuple[str, ...]  # vLLM's flags; each of ours is followed by its value as one item
     env: Mapping[str, str]  # to lay over the caller's environment
+    ray: RayNode | None = None  # started first. Ray starts a follower's ranks, so its `argv` is empty.
 
 
 def launch(spec: Spec, role: Role, *, host: str, port: int, machine: Machine, place: Place = ALONE) -> Launch:
-    """`host` is the IP address that the engine's HTTP server listens on."""
-    if spec.accelerator not in (None, "cpu"):
-        raise KvbatonError(
-            f"accelerator is {spec.accelerator}, but this version has kernels for the CPU only: set it to cpu"
-        )
-    ranks = spec.workers(role).tensor_parallel
-    theirs = spec.args_of(role)
+    """`host` is this node's IP address. `port` is that of the leader's HTTP server, on every node."""
+    workers, theirs = spec.workers(role), spec.args_of(role)
+    address = _advertised(host, machine)
+    place = place.checked(workers, address, port)
     argv = (
         *("--model", spec.model),
         *("--host", host),
         *("--port", str(port)),
-        *("--tensor-parallel-size", str(ranks)),
-        *("--kv-transfer-config", _transfer_config(spec, role)),
+        *group_flags(workers, place, port),
+        *("--kv-transfer-config", _transfer_config(spec, role, roll_address(workers, place, port))),
         # vLLM adds up repeats of this flag, so the user's middleware joins ours.
         *("--middleware", "kvbaton.engine.routes.WorkerRoutes"),
         *_defaults(spec, theirs, machine),
         *theirs,
     )
+    defaults = device_env(spec) | _network_env(spec, workers, address, machine)
     env = {
-        **_cpu_env(ranks, theirs, machine),
-        "VLLM_HOST_IP": _advertised(host, machine),
+        **{name: machine.settings.get(name, value) for name, value in defaults.items()},
+        **(_cpu_env(workers, theirs, machine) if _on_cpu(spec) else {}),
+        "VLLM_HOST_IP": address,
         "VLLM_NO_USAGE_STATS": "1",
         # The router checks clients' keys, and holds none for its workers.
         "VLLM_API_KEY": "",
     }
-    return Launch(argv, env)
+    if workers.executor == "native":
+        return Launch(argv, env)
+    accelerator = spec.accelerator or "cpu"
+    node = ray_node(workers, accelerator, place, address, port)
+    return Launch(() if place.rank else argv, env | ray_env(workers, accelerator), node)
 
 
-def _transfer_config(spec: Spec, role: Role) -> str:
+def _on_cpu(spec: Spec) -> bool:
+    return spec.accelerator in (None, "cpu")
+
+
+def _transfer_config(spec: Spec, role: Role, roll: str | None) -> str:
     connector, module, kv_role = _CONNECTORS[role]
+    extra = {"transport": spec.kv_transfer.transport, **({"roll": roll} if roll else {})}
     return json.dumps(
         {
             "kv_connector": connector,
             "kv_connector_module_path": module,
             "kv_role": kv_role,
             "kv_load_failure_policy": "fail",  # the router owns every retry
-            "kv_connector_extra_config": {"transport": spec.kv_transfer.transport},
+            "kv_connector_extra_config": extra,
         }
     )
 
 
 def _defaults(spec: Spec, theirs: tuple[str, ...], machine: Machine) -> list[str]:
-    defaults = [
+    defaults: list[tuple[str, ...]] = [
         # Offline, vLLM would name the model after the path of its snapshot.
-        ("--served-model-name", spec.model),
-        # Emulated bf16 prefills four times slower than fp32.
-        ("--dtype", "bfloat16" if machine.native_bf16 else "float32"),
+        ("--served-model-name", spec.served_name or spec.model),
         ("--max-model-len", "auto"),
-        ("--enforce-eager",),
         ("--enable-prompt-tokens-details",),
         # The router asks every second.
         ("--disable-access-log-for-endpoints", DESCRIPTOR_PATH),
     ]
-    # A size in bytes would silently beat the user's share of the memory.
-    if not has_flag(theirs, "--gpu-memory-utilization") and not has_flag(
-        theirs, "--device-memory-utilization"
-    ):
-        defaults.append(("--kv-cache-memory-bytes", str(CACHE_BYTES)))
+    if _on_cpu(spec):
+        # Emulated bf16 prefills four times slower than fp32.
+        defaults += [("--dtype", "bfloat16" if machine.native_bf16 else "float32"), ("--enforce-eager",)]
+        # A size in bytes would silently beat the user's share of the memory.
+        if not any(has_flag(theirs, f"--{kind}-memory-utilization") for kind in ("gpu", "device")):
+            defaults.append(("--kv-cache-memory-bytes", str(CACHE_BYTES)))
     return [item for default in defaults if not has_flag(theirs, default[0]) for item in default]
 
 
-def _cpu_env(ranks: int, theirs: tuple[str, ...], machine: Machine) -> dict[str, str]:
+def _network_env(spec: Spec, workers: Workers, address: str, machine: Machine) -> dict[str, str]:
+    """Left alone, each library picks an interface by a rule of its own, and nodes may pick differently."""
+    interface = spec.network.interface or machine.interface
+    if spec.accelerator == "ascend":
+        names = ("GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+        return {"HCCL_IF_IP": address, **dict.fromkeys(names, interface)}
+    if spec.accelerator == "cuda":
+        return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    return {"GLOO_SOCKET_IFNAME": interface if workers.nodes > 1 else "lo"}
+
+
+def _cpu_env(workers: Workers, theirs: tuple[str, ...], machine: Machine) -> dict[str, str]:
     defaults = {
-        "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": str(max(1, machine.cores // machine.ranks)),
         # Even an eager engine compiles parts of its sampler, on the first request to need them. That
         # stalls it for up to half a minute, and takes a C++ compiler.
@@ -130,7 +152,7 @@ def _cpu_env(ranks: int, theirs: tuple[str, ...], machine: Machine) -> dict[str,
     }
     env = {name: machine.settings.get(name, value) for name, value in defaults.items()}
     # Saves a process, but vLLM can bind threads only in a process of their own.
-    if ranks == 1 and env["VLLM_CPU_OMP_THREADS_BIND"] == "nobind":
+    if workers.ranks == 1 and env["VLLM_CPU_OMP_THREADS_BIND"] == "nobind":
         env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     if machine.ranks * _threads(env["OMP_NUM_THREADS"]) > machine.cores:
         env["KVBATON_SHARED_CORES"] = "1"
