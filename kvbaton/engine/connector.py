@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import msgspec
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -23,6 +24,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from kvbaton.engine import discovery, identity, patches
 from kvbaton.engine.proof import prove_layout
 from kvbaton.engine.reports import scheduler_address
+from kvbaton.engine.roll import call_roll
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
 from kvbaton.kv_transfer.node import M, Node
@@ -87,7 +89,9 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     ) -> Node[M]:
         config, first = self._vllm_config, handshakes[0]
         ranks = tuple(handshakes[rank].address for rank in range(len(handshakes)))
-        sockets = Sockets(get_ip(), scheduler_address(self._kv_transfer_config.engine_id))
+        # vLLM resets `data_parallel_rank` where the ranks of a dense model need not keep step.
+        copy = config.parallel_config.data_parallel_index
+        sockets = Sockets(get_ip(), None if copy else scheduler_address(self._kv_transfer_config.engine_id))
         vocab_size, limit = config.model_config.get_vocab_size(), config.model_config.max_logprobs
         descriptor = Descriptor(
             role=self.worker_role,
@@ -105,6 +109,12 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             vocab_size=vocab_size,
             max_logprobs=vocab_size if limit < 0 else limit,
         )
+        if roll := self._kv_transfer_config.get_from_extra_config("roll", None):
+            whole = call_roll(roll["address"], copy, roll["ranks"], descriptor)
+            # Claims name prefill by the boot id that rank 0 publishes. To prefill, each of decode's ranks
+            # is a claimant of its own, with its own share of the slots.
+            boot_id = (whole if self.worker_role == "prefill" else descriptor).boot_id
+            descriptor = msgspec.structs.replace(whole, boot_id=boot_id)
         self._node = node = Node(make(descriptor, ranks, Timing()), sockets)
         node.start()
         return node

@@ -24,10 +24,10 @@ _KINDS = {
 
 def check_supported(config: Any, cache_config: Any) -> None:
     parallel = config.parallel_config
-    for name in ("pipeline", "data", "decode_context", "prefill_context"):
+    for name in ("pipeline", "decode_context", "prefill_context"):
         if (size := getattr(parallel, f"{name}_parallel_size")) > 1:
             raise KvbatonError(
-                f"{name}_parallel_size is {size}, but kvbaton supports only tensor parallelism"
+                f"{name}_parallel_size is {size}, but kvbaton supports only tensor and data parallelism"
             )
     if (device := config.device_config.device_type) != "cpu":
         raise KvbatonError(f"kvbaton has no kernels for {device} yet; run it on vLLM's CPU build")

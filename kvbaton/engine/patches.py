@@ -4,22 +4,32 @@ import functools
 import os
 from typing import Any
 
+from kvbaton.spec.group import CPU_RAY_VARIABLE
+
 
 def apply() -> None:
     """vLLM calls this in each process, also of servers that are not ours, so the launch must ask for it."""
     if os.environ.get("KVBATON_SHARED_CORES") == "1":
         _stop_spinning()
+    if os.environ.get(CPU_RAY_VARIABLE) == "1":
+        # On Ray, vLLM takes the ranks of different nodes for neighbours that can share memory.
+        _reduce_over_gloo()
 
 
 def _stop_spinning() -> None:
     """vLLM assumes a core per process. With fewer, a rank that spins starves the rank that it waits for."""
-    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 
     # The shared-memory all-reduce spins and gloo sleeps: five times the token rate at TP 3 on 2 cores.
-    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda self: False
+    _reduce_over_gloo()
     # Queue readers spin for a second after each message.
     SpinCondition.__init__ = functools.partialmethod(SpinCondition.__init__, busy_loop_s=0.0)
+
+
+def _reduce_over_gloo() -> None:
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda self: False
 
 
 def survive_seeded_chunks() -> None:

@@ -1,7 +1,9 @@
 """How a worker's HTTP server asks its scheduler and ranks, which are other processes, about themselves."""
 
 import asyncio
+import functools
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,16 +15,26 @@ from kvbaton.protocol.messages import Inspect, Message, Report
 from kvbaton.protocol.transfer import Receipt
 
 _PATIENCE_SECONDS = 5
+# One for each rank and question. ZeroMQ's default of 1,023 is too few for several scrapes of a wide engine.
+_MAX_SOCKETS = 16384
 
 
 def scheduler_address(engine_id: str) -> str:
-    """An abstract socket, which leaves no file behind."""
+    """Of data-parallel rank 0, which is on the server's node. An abstract socket leaves no file behind."""
+    engine_id = re.sub(r"_dp0$", "", engine_id)  # vLLM adds this in the scheduler's process only
     return f"ipc://@kvbaton-{hashlib.sha256(engine_id.encode()).hexdigest()[:32]}"
+
+
+@functools.cache
+def _context() -> zmq.asyncio.Context:
+    context = zmq.asyncio.Context()
+    context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+    return context
 
 
 async def inspect(address: str, secret: bytes, transfer: str = "", first: Message | None = None) -> Report:
     """Any message `first` has been handled by the time of the report. Raises TimeoutError."""
-    with zmq.asyncio.Context.instance().socket(zmq.DEALER) as socket:
+    with _context().socket(zmq.DEALER) as socket:
         socket.linger = 0
         socket.ipv6 = "[" in address
         socket.connect(address)
@@ -35,12 +47,22 @@ async def inspect(address: str, secret: bytes, transfer: str = "", first: Messag
     return report
 
 
+async def inspect_schedulers(
+    address: str, secret: bytes, transfer: str = "", first: Message | None = None
+) -> list[Report]:
+    """One report per data-parallel rank. `address` is that of rank 0, which knows the others."""
+    leader = await inspect(address, secret, transfer, first)
+    assert leader.descriptor
+    others = (inspect(other, secret, transfer, first) for other in leader.descriptor.endpoints[1:])
+    return [leader, *await asyncio.gather(*others)]
+
+
 async def inspect_ranks(scheduler: Report, secret: bytes) -> list[Report]:
     return await asyncio.gather(*(inspect(rank, secret, scheduler.transfer) for rank in scheduler.ranks))
 
 
 def worker_figures(reports: Sequence[Report]) -> Counter[str]:
-    """Sums over the scheduler and ranks, except that a transfer open on several of them counts once."""
+    """Sums over one scheduler and its ranks, except that a transfer open on several of them counts once."""
     figures = Counter[str]()
     for report in reports:
         figures.update(report.figures)

@@ -3,8 +3,10 @@
 They are a middleware, as vLLM loads an endpoint plugin only under an allow-list that turns off all others.
 """
 
+import asyncio
 import contextlib
 import hmac
+from collections import Counter
 
 import msgspec
 from prometheus_client import REGISTRY
@@ -13,14 +15,21 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvbaton.engine.metrics import WorkerMetrics
-from kvbaton.engine.reports import inspect, inspect_ranks, scheduler_address, worker_figures, worker_receipt
+from kvbaton.engine.reports import (
+    inspect_ranks,
+    inspect_schedulers,
+    scheduler_address,
+    worker_figures,
+    worker_receipt,
+)
+from kvbaton.engine.requests import CountedRequests
 from kvbaton.protocol import routes
-from kvbaton.protocol.messages import Release
+from kvbaton.protocol.messages import Release, Report
 
 
 class WorkerRoutes:
     def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+        self._app = CountedRequests(app)
         self._secret = routes.deployment_secret()
         self._proof = routes.secret_proof(self._secret).encode()
         self._metrics = WorkerMetrics()
@@ -44,14 +53,15 @@ class WorkerRoutes:
             return JSONResponse({"error": f"{routes.SECRET_VARIABLE} differs from this worker's"}, 403)
         address, method = _scheduler(scope), scope["method"]
         if (method, scope["path"]) == ("GET", routes.DESCRIPTOR_PATH):
-            return _json((await inspect(address, self._secret)).descriptor)
+            return _json((await inspect_schedulers(address, self._secret))[0].descriptor)
         transfer = scope["path"].removeprefix(routes.TRANSFERS_PATH)
         if method == "DELETE":
-            await inspect(address, self._secret, first=Release(transfer, "the router released the transfer"))
+            release = Release(transfer, "the router released the transfer")
+            await inspect_schedulers(address, self._secret, first=release)
             return Response(status_code=204)
         if method == "GET":
-            scheduler = await inspect(address, self._secret, transfer)
-            receipt = worker_receipt(await inspect_ranks(scheduler, self._secret))
+            copies = await self._inspect_all(address, transfer)
+            receipt = next(filter(None, (worker_receipt(ranks) for _, ranks in copies)), None)
             return _json(receipt) if receipt else JSONResponse({"error": "no such transfer has ended"}, 404)
         return Response(status_code=405)
 
@@ -59,11 +69,18 @@ class WorkerRoutes:
         """vLLM's channel for connector statistics runs only during steps, so its gauges would go stale."""
         latest = None
         with contextlib.suppress(TimeoutError):
-            scheduler = await inspect(address, self._secret)
-            assert scheduler.descriptor
-            ranks = await inspect_ranks(scheduler, self._secret)
-            latest = (scheduler.descriptor, worker_figures([scheduler, *ranks]))
+            copies = await self._inspect_all(address)
+            descriptor = copies[0][0].descriptor
+            assert descriptor
+            figures = (worker_figures([scheduler, *ranks]) for scheduler, ranks in copies)
+            latest = (descriptor, sum(figures, Counter[str]()))
         self._metrics.latest = latest
+
+    async def _inspect_all(self, address: str, transfer: str = "") -> list[tuple[Report, list[Report]]]:
+        """Per data-parallel rank, the reports of its scheduler and of its tensor-parallel ranks."""
+        schedulers = await inspect_schedulers(address, self._secret, transfer)
+        ranks = await asyncio.gather(*(inspect_ranks(scheduler, self._secret) for scheduler in schedulers))
+        return list(zip(schedulers, ranks, strict=True))
 
 
 def _scheduler(scope: Scope) -> str:

@@ -131,6 +131,13 @@ class Report(_Message, frozen=True):
     ranks: tuple[str, ...] = ()
 
 
+class Enrol(_Message, frozen=True):
+    """At start-up, from a data-parallel rank's scheduler to rank 0's, and back with the whole engine's."""
+
+    rank: int
+    descriptor: Descriptor
+
+
 Message = (
     Claim
     | Pending
@@ -145,6 +152,7 @@ Message = (
     | Committed
     | Inspect
     | Report
+    | Enrol
 )
 
 MAX_MESSAGE_BYTES = 1 << 20

@@ -51,6 +51,7 @@ class Machine:
     native_bf16: bool
     settings: Mapping[str, str] = field(default_factory=dict)  # those of `SETTINGS` that the user has set
     interface: str = "lo"  # the one that holds the engine's address
+    address: str = ""  # that address, where peers are to dial another than the HTTP server's
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,9 @@ def _on_cpu(spec: Spec) -> bool:
 
 def _transfer_config(spec: Spec, role: Role, roll: str | None) -> str:
     connector, module, kv_role = _CONNECTORS[role]
-    extra = {"transport": spec.kv_transfer.transport, **({"roll": roll} if roll else {})}
+    extra: dict[str, object] = {"transport": spec.kv_transfer.transport}
+    if roll:
+        extra["roll"] = {"address": roll, "ranks": spec.workers(role).data_parallel}
     return json.dumps(
         {
             "kv_connector": connector,
@@ -118,8 +121,8 @@ def _defaults(spec: Spec, theirs: tuple[str, ...], machine: Machine) -> list[str
         ("--served-model-name", spec.served_name or spec.model),
         ("--max-model-len", "auto"),
         ("--enable-prompt-tokens-details",),
-        # The router asks every second.
-        ("--disable-access-log-for-endpoints", DESCRIPTOR_PATH),
+        # The router and the supervisor ask all the time.
+        ("--disable-access-log-for-endpoints", f"{DESCRIPTOR_PATH},/metrics"),
     ]
     if _on_cpu(spec):
         # Emulated bf16 prefills four times slower than fp32.
@@ -168,7 +171,7 @@ def _threads(setting: str) -> int:
 
 def _advertised(host: str, machine: Machine) -> str:
     """Where the worker binds its control sockets, and where it tells its peers to find them."""
-    for address in (host, machine.settings.get("VLLM_HOST_IP", "")):
+    for address in (machine.address, host, machine.settings.get("VLLM_HOST_IP", "")):
         if _is_concrete(address):
             return address
     raise KvbatonError(
