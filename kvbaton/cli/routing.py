@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from contextlib import ExitStack
 
 from kvbaton.cli import report
 from kvbaton.cli.addresses import address_of, reserve, url_of
@@ -12,15 +13,32 @@ from kvbaton.router.config import RouterConfig
 from kvbaton.router.server import serving
 
 
-def run_router(config: RouterConfig, *, host: str, port: int) -> None:
-    with reserve(host, port) as front:
+def run_router(
+    config: RouterConfig, *, host: str, port: int, control_port: int | None, drain_seconds: int | None
+) -> None:
+    with ExitStack() as held:
+        front = held.enter_context(reserve(host, port))
+        control = None
+        if control_port is not None:
+            control = held.enter_context(reserve(host, control_port, "--control-port"))
         warn_without_secret(address_of(front)[0])
         report.send_log_to(logging.StreamHandler())
-        run_until_stopped(_route(config, front))
+        leaving = asyncio.Event()
+        main = _route(config, front, control, leaving, drain_seconds or 0)
+        run_until_stopped(main, None if drain_seconds is None else leaving.set)
 
 
-async def _route(config: RouterConfig, front: socket.socket) -> None:
+async def _route(
+    config: RouterConfig,
+    front: socket.socket,
+    control: socket.socket | None,
+    leaving: asyncio.Event,
+    drain_seconds: int,
+) -> None:
     url = url_of(front)
-    async with serving(config, front):
+    async with serving(config, front, control) as drain:
         report.say(f"Routing at {url}/v1 until Ctrl-C. The workers' states: {url}/fleet")
-        await asyncio.Future()
+        if control:
+            report.say(f"Control, with no API key: {url_of(control)}/ready")
+        await leaving.wait()
+        await drain(drain_seconds)

@@ -7,6 +7,14 @@ from kvbaton.protocol.transfer import Codec
 
 
 @dataclass(frozen=True)
+class Discovery:
+    """Where in a cluster the workers' pods are."""
+
+    deployment: str  # the value of their `DEPLOYMENT` label
+    namespace: str
+
+
+@dataclass(frozen=True)
 class RouterConfig:
     prefill: tuple[str, ...]  # base URLs; the workers are named prefill-0, prefill-1, ... by position
     decode: tuple[str, ...]
@@ -14,3 +22,4 @@ class RouterConfig:
     split: Literal["always", "never"] = "always"
     api_key: str | None = field(default=None, repr=False)
     secret: bytes = field(default=b"", repr=False)
+    discovery: Discovery | None = None  # in place of the URLs

@@ -4,16 +4,18 @@ Engines never recover by themselves, so every retry is here. All happen before t
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from kvbaton.router import legs, rewrite
-from kvbaton.router.errors import ApiError, WorkerError
+from kvbaton.router.body import field as field_of
+from kvbaton.router.errors import ApiError, UnreachableError, WorkerError
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.handover import HandoverError, Handovers, LegRefusedError, described
 from kvbaton.router.metrics import Metrics, Reason, Stage
-from kvbaton.router.placement import Worker, place_pair, place_whole
+from kvbaton.router.placement import Pair, Worker, place_decode, place_pair, place_whole
 from kvbaton.router.upstream import Answer, Upstream
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,8 @@ class _Attempts:
     scope: ExitStack
     suspects: list[str] = field(default_factory=list)
     cause: str | None = None
+    model: str = ""  # the served name of the workers that were tried last
+    not_found: tuple[str, ...] = ()  # served names whose workers answered 404
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,23 +53,32 @@ class Dispatcher:
     splits: bool
 
     def can_serve(self) -> bool:
-        paired = self.splits and place_pair(self.fleet.snapshot()) is not None
-        return paired or self._place_whole([]) is not None
+        return self._suffice(self.fleet.snapshot())
 
     async def dispatch(self, request: legs.Request, scope: ExitStack) -> Reply:
         """`scope` holds the serving worker's load and connection until the caller has relayed the reply."""
         attempts = _Attempts(request, scope)
+        while (reply := await self._serve(attempts)).answer.status == 404:
+            # An alias or an adapter is in no descriptor. While a model changes, the other one may have it.
+            attempts.not_found += (attempts.model,)
+            if not self._suffice(self._candidates(attempts)):
+                break
+            scope.close()
+        return reply
+
+    async def _serve(self, attempts: _Attempts) -> Reply:
+        request = attempts.request
         if not self.splits:
             return await self._whole(attempts, "the router does not split")
         if name := legs.unsplittable(request):
             return await self._fall_back(attempts, "unsplittable", f"one hand-over cannot serve its `{name}`")
-        for _ in range(HANDOVER_ATTEMPTS):
-            if (pair := place_pair(self.fleet.snapshot(), attempts.suspects)) is None:
-                break
+        left, substitute = HANDOVER_ATTEMPTS, partial(self._substitute, attempts)
+        while left and (pair := place_pair(self._candidates(attempts), attempts.suspects)):
+            attempts.model = pair.decode.model
             try:
-                handover = await self.handovers.attempt(pair, request, scope)
+                handover = await self.handovers.attempt(pair, request, attempts.scope, substitute=substitute)
             except HandoverError as error:
-                self._failed(attempts, error.stage, str(error), error.suspects)
+                left -= self._failed(attempts, error.stage, str(error), error.suspects, error.unreachable)
             except LegRefusedError as refusal:
                 return await self._refused(attempts, refusal)
             else:
@@ -74,12 +87,22 @@ class Dispatcher:
             return await self._fall_back(attempts, "failed", attempts.cause)
         return await self._fall_back(attempts, "no_pair", self.fleet.why_no_pair())
 
+    def _substitute(self, attempts: _Attempts, pair: Pair) -> Worker:
+        """For a decode worker that left rotation during prefill, and so may exit at any moment."""
+        workers = self._candidates(attempts)
+        if other := place_decode(workers, pair.prefill, attempts.suspects):
+            return other
+        if place_pair(workers) is None:
+            return pair.decode  # it serves for a while yet, and there is no other
+        cause = f"{pair.decode.id} left rotation, and no other can collect from {pair.prefill.id}"
+        raise HandoverError(cause, "decode", pair.decode, unreachable=True)
+
     async def _refused(self, attempts: _Attempts, refusal: LegRefusedError) -> Reply:
         """A 400 describes the body that was sent, and a leg is not the client's body. So ask about that."""
         answer = refusal.answer
         if answer.stream:
             return Reply(answer)
-        worker = self._place_whole([])
+        worker = self._place_whole(self._candidates(attempts))
         if answer.status != 400 or worker is None:
             return Reply(replace(answer, body=rewrite.refusal(answer.status, answer.body)))
         attempts.scope.close()
@@ -90,44 +113,66 @@ class Dispatcher:
         return reply
 
     async def _fall_back(self, attempts: _Attempts, reason: Reason, why: str) -> Reply:
-        if worker := self._place_whole(attempts.suspects):
+        if worker := self._place_whole(self._candidates(attempts), attempts.suspects):
             self._count_fallback(reason, why)
         return await self._whole(attempts, why, worker)
 
     async def _whole(self, attempts: _Attempts, why: str, worker: Worker | None = None) -> Reply:
         request, scope = attempts.request, attempts.scope
-        body, error_answer = legs.whole(request), None
-        for _ in range(WHOLE_ATTEMPTS):
-            if (worker := worker or self._place_whole(attempts.suspects)) is None:
+        body, error_answer, left = legs.whole(request), None, WHOLE_ATTEMPTS
+        while left:
+            if (worker := worker or self._place_whole(self._candidates(attempts), attempts.suspects)) is None:
                 message = f"No ready worker can run this request whole, and {why}."
                 raise ApiError(502 if attempts.cause else 503, message)
+            attempts.model, unreachable = worker.model, False
             scope.enter_context(self.fleet.loading(worker))
             try:
                 answer = await self.upstream.generate(worker, request, body, scope)
             except WorkerError as error:
-                cause = str(error)
+                cause, unreachable = str(error), isinstance(error, UnreachableError)
             else:
                 if answer.code < 500:
                     return Reply(answer)
                 cause, error_answer = described(worker, answer), answer
-            self._failed(attempts, "whole", cause, [worker.id])
+            left -= self._failed(attempts, "whole", cause, [worker], unreachable)
             worker = None
         if error_answer:
             return Reply(error_answer)  # what one vLLM says to this very request
         raise ApiError(502, f"The request ran whole because {why}, and then {attempts.cause}.")
 
-    def _place_whole(self, suspects: list[str]) -> Worker | None:
+    def _candidates(self, attempts: _Attempts) -> list[Worker]:
+        """The workers in rotation. Where they serve several models, those of the one that is asked for."""
         workers = self.fleet.snapshot()
+        if attempts.not_found:
+            workers = [worker for worker in workers if worker.model not in attempts.not_found]
+        name = field_of(attempts.request.fields, "model")
+        named = [worker for worker in workers if worker.model == name]
+        return named if 0 < len(named) < len(workers) and self._suffice(named) else workers
+
+    def _suffice(self, workers: list[Worker]) -> bool:
+        return (self.splits and place_pair(workers) is not None) or self._place_whole(workers) is not None
+
+    def _place_whole(self, workers: list[Worker], suspects: Sequence[str] = ()) -> Worker | None:
         if not self.splits:
             workers = [worker for worker in workers if worker.descriptor.role == "decode"]
         return place_whole(workers, suspects)
 
-    def _failed(self, attempts: _Attempts, stage: Stage, cause: str, suspects: list[str]) -> None:
+    def _failed(
+        self, attempts: _Attempts, stage: Stage, cause: str, suspects: Sequence[Worker], unreachable: bool
+    ) -> int:
+        """Note a failure, and return how many of the request's attempts it uses up.
+
+        To find a worker gone is free, once for each: a rollout may end many at the same moment.
+        """
+        free = unreachable and suspects[0].id not in attempts.suspects
+        if unreachable:
+            self.fleet.unreachable(suspects[0])
         attempts.scope.close()
-        attempts.suspects += suspects
+        attempts.suspects += [worker.id for worker in suspects]
         attempts.cause = cause
         self.metrics.failure(stage)
         log.warning("An attempt failed: %s", cause)
+        return 0 if free else 1
 
     def _count_fallback(self, reason: Reason, why: str) -> None:
         self.metrics.fallback(reason)

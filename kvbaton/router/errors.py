@@ -1,4 +1,4 @@
-"""The two ways in which serving goes wrong, and OpenAI's shape for saying so."""
+"""The ways in which serving goes wrong, and OpenAI's shape for saying so."""
 
 from http import HTTPStatus
 
@@ -20,3 +20,7 @@ class ApiError(Exception):
 
 class WorkerError(Exception):
     """A call to a worker failed through no fault of the client's, so another attempt may succeed."""
+
+
+class UnreachableError(WorkerError):
+    """No connection was made, so the worker never saw the request."""

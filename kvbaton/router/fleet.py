@@ -3,18 +3,17 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
-from typing import Literal
 
 import msgspec
 
 from kvbaton.protocol.descriptor import Descriptor, Role, difference
 from kvbaton.protocol.routes import DESCRIPTOR_PATH, SECRET_VARIABLE
-from kvbaton.router.config import RouterConfig
 from kvbaton.router.errors import WorkerError
+from kvbaton.router.member import Member
 from kvbaton.router.placement import Worker, place_pair
+from kvbaton.router.roster import Listing
 from kvbaton.router.upstream import Answer, Upstream
 
 log = logging.getLogger(__name__)
@@ -22,79 +21,93 @@ log = logging.getLogger(__name__)
 _READY_POLL_SECONDS = 1.0
 _UNREADY_POLL_SECONDS = 0.2
 
-State = Literal["starting", "ready", "down", "misconfigured"]
-
-
-@dataclass(slots=True)
-class Member:
-    """One configured address, and the last that was heard from it."""
-
-    id: str
-    role: Role
-    url: str
-    state: State = "starting"
-    problem: str = "has not answered yet"  # why it is not ready
-    descriptor: Descriptor | None = None
-    inflight: int = 0  # belongs to requests: a poll or a restart never resets it
-    last_turn: int = 0
-
-    def worker(self) -> Worker | None:
-        if self.state != "ready" or self.descriptor is None:
-            return None
-        return Worker(self.id, self.url, self.descriptor, self.inflight, self.last_turn)
-
 
 class Fleet:
-    def __init__(self, config: RouterConfig, upstream: Upstream) -> None:
-        urls: dict[Role, tuple[str, ...]] = {"prefill": config.prefill, "decode": config.decode}
-        members = [
-            Member(f"{role}-{index}", role, url.rstrip("/"))
-            for role in urls
-            for index, url in enumerate(urls[role])
-        ]
-        self.members = {member.id: member for member in members}
-        self.model_name = ""  # as the worker that became ready last gave it
+    def __init__(self, upstream: Upstream) -> None:
+        self.members: dict[str, Member] = {}
+        self.enrolled = False  # whether it has been told who its members are
+        self.model_name = ""  # one that is served, or the last that was
         self._upstream = upstream
         self._turns = itertools.count(1)
+        self._polls: set[asyncio.Task[None]] = set()
+
+    def enrol(self, listings: Iterable[Listing]) -> None:
+        """Make these the members. Requests on one that leaves hold their own connections, and go on."""
+        before, self.members, self.enrolled = self.members, {}, True
+        for listing in listings:
+            if (member := before.get(listing.id)) and member.listing.same_worker(listing):
+                was, member.listing = member.state, listing
+                if member.state != was:
+                    log.info("%s is %s", member, member.state)
+                del before[listing.id]
+            else:
+                member = Member(listing)
+                # A task each, so that a hung worker delays no other.
+                member.poll = asyncio.create_task(self._poll(member))
+                self._polls.add(member.poll)
+                member.poll.add_done_callback(self._polls.discard)
+            self.members[listing.id] = member
+        for member in before.values():
+            log.info("%s has left", member)
+            if member.poll:
+                member.poll.cancel()
+        self._name_model()
 
     def snapshot(self) -> list[Worker]:
-        return [worker for member in self.members.values() if (worker := member.worker())]
+        """The workers in rotation."""
+        members = self.members.values()
+        return [worker for member in members if not member.listing.hold and (worker := member.worker())]
+
+    def in_rotation(self, worker: Worker) -> bool:
+        """Whether a worker from an earlier snapshot still takes traffic."""
+        member = self._member(worker)
+        return member is not None and member.state == "ready"
+
+    def reaches_all(self) -> bool:
+        """Whether every worker that may take traffic does, so that no other router could do better."""
+        return self.enrolled and all(m.health == "ready" or m.listing.hold for m in self.members.values())
 
     @contextmanager
     def loading(self, worker: Worker) -> Iterator[None]:
-        """Count one request against a worker for the length of the block."""
-        member = self.members[worker.id]
-        member.inflight += 1
-        member.last_turn = next(self._turns)
+        """Count one request against a worker's rank for the length of the block. Enter it on placing."""
+        loads, rank = self.members[worker.id].loads, worker.rank
+        loads[rank] = (loads[rank][0] + 1, next(self._turns))
         try:
             yield
         finally:
-            member.inflight -= 1
+            inflight, last_turn = loads[rank]
+            loads[rank] = (inflight - 1, last_turn)
+
+    def unreachable(self, worker: Worker) -> None:
+        """Leave it out until it answers a poll. Having no load, it would draw every request until then."""
+        if member := self._member(worker):
+            self._lose(member, "took no connection")
 
     def why_no_pair(self) -> str:
         ready = {worker.descriptor.role: worker for worker in self.snapshot()}
         for role in ("decode", "prefill"):
             if role not in ready:
-                problems = [f"{m.id} {m.problem}" for m in self.members.values() if m.role == role]
-                return f"no {role} worker is ready" + (f": {problems[0]}" if problems else "")
+                absent = [f"{m.id} {m.why_not_ready()}" for m in self.members.values() if m.role == role]
+                return f"no {role} worker is ready" + (f": {absent[0]}" if absent else "")
         prefill, decode = ready["prefill"], ready["decode"]
         differs = difference(prefill.descriptor.compatibility, decode.descriptor.compatibility)
+        if differs is None:
+            return "no pair serves the model that it names"
         return f"{prefill.id} and {decode.id} cannot pair, since {differs}"
 
     @asynccontextmanager
     async def polling(self) -> AsyncIterator[None]:
-        # A task each, so that a hung worker delays no other.
-        tasks = [asyncio.create_task(self._poll(member)) for member in self.members.values()]
+        """Members may be enrolled within this block, and their polls end with it."""
         try:
             yield
         finally:
-            for task in tasks:
+            for task in self._polls:
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(*self._polls, return_exceptions=True)
 
     async def refresh(self, member: Member) -> None:
         try:
-            answer = await self._upstream.call("GET", member.url + DESCRIPTOR_PATH)
+            answer = await self._upstream.call("GET", member.listing.url + DESCRIPTOR_PATH)
         except WorkerError as error:
             self._lose(member, str(error))
             return
@@ -103,34 +116,46 @@ class Fleet:
         elif isinstance(found := _descriptor(member.role, answer), str):
             self._reject(member, found)
         else:
-            self._admit(member, found)
+            self._accept(member, found)
+
+    def _member(self, worker: Worker) -> Member | None:
+        """None once the worker has left, restarted, or been replaced under its name."""
+        member = self.members.get(worker.id)
+        if member and member.listing.url == worker.url and member.descriptor == worker.descriptor:
+            return member
+        return None
 
     async def _poll(self, member: Member) -> None:
         while True:
             await self.refresh(member)
-            await asyncio.sleep(_READY_POLL_SECONDS if member.state == "ready" else _UNREADY_POLL_SECONDS)
+            await asyncio.sleep(_READY_POLL_SECONDS if member.health == "ready" else _UNREADY_POLL_SECONDS)
 
-    def _admit(self, member: Member, descriptor: Descriptor) -> None:
-        if member.state == "ready" and member.descriptor == descriptor:
+    def _accept(self, member: Member, descriptor: Descriptor) -> None:
+        if member.health == "ready" and member.descriptor == descriptor:
             return
         restarted = member.descriptor is not None and member.descriptor.boot_id != descriptor.boot_id
-        log.info("%s at %s is ready%s", member.id, member.url, " after a restart" if restarted else "")
-        member.state, member.descriptor = "ready", descriptor
-        self.model_name = descriptor.compatibility.model
+        member.answered(descriptor)
+        log.info("%s is %s%s", member, member.state, " after a restart" if restarted else "")
+        self._name_model()
         workers = self.snapshot()
         if len({worker.descriptor.role for worker in workers}) == 2 and place_pair(workers) is None:
             log.error("%s", self.why_no_pair())
 
     def _lose(self, member: Member, problem: str) -> None:
         if member.state == "ready":
-            log.warning("%s at %s %s, and leaves rotation", member.id, member.url, problem)
-        member.state = "starting" if member.descriptor is None else "down"
+            log.warning("%s %s, and leaves rotation", member, problem)
+        member.health = "starting" if member.descriptor is None else "down"
         member.problem = problem
 
     def _reject(self, member: Member, problem: str) -> None:
-        if member.problem != problem or member.state == "ready":
-            log.error("%s at %s %s", member.id, member.url, problem)
-        member.state, member.problem = "misconfigured", problem
+        if member.problem != problem or member.health == "ready":
+            log.error("%s %s", member, problem)
+        member.health, member.problem = "misconfigured", problem
+
+    def _name_model(self) -> None:
+        served = [worker.model for worker in self.snapshot()]
+        if served and self.model_name not in served:
+            self.model_name = served[0]
 
 
 def _descriptor(role: Role, answer: Answer) -> Descriptor | str:
@@ -145,4 +170,6 @@ def _descriptor(role: Role, answer: Answer) -> Descriptor | str:
         return f"sent a descriptor that cannot be read ({error}); run the same kvbaton version on both"
     if descriptor.role != role:
         return f"is a {descriptor.role} worker; list it under {descriptor.role}, not {role}"
+    if not descriptor.endpoints:
+        return "sent a descriptor with no data-parallel rank; run the same kvbaton version on both"
     return descriptor

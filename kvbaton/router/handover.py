@@ -1,12 +1,13 @@
 """One attempt at a hand-over: the prefill leg, the decode leg, and the release if decode does not collect."""
 
 import secrets
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from kvbaton.protocol.transfer import Codec, DecodeParams, PrefillParams
 from kvbaton.router import legs, rewrite
-from kvbaton.router.errors import WorkerError
+from kvbaton.router.errors import UnreachableError, WorkerError
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.metrics import Stage
 from kvbaton.router.placement import Pair, Worker
@@ -16,10 +17,11 @@ _QUOTED_CHARACTERS = 300
 
 
 class HandoverError(WorkerError):
-    def __init__(self, cause: str, stage: Stage, *suspects: Worker) -> None:
+    def __init__(self, cause: str, stage: Stage, *suspects: Worker, unreachable: bool = False) -> None:
         super().__init__(cause)
         self.stage = stage
-        self.suspects = [worker.id for worker in suspects]
+        self.suspects = suspects
+        self.unreachable = unreachable  # the suspect had gone before its leg, so nothing was tried on it
 
 
 class LegRefusedError(Exception):
@@ -51,12 +53,22 @@ class Handovers:
     codec: Codec
 
     async def attempt(
-        self, pair: Pair, request: legs.Request, scope: ExitStack, *, measure: bool = False
+        self,
+        pair: Pair,
+        request: legs.Request,
+        scope: ExitStack,
+        *,
+        substitute: Callable[[Pair], Worker] | None = None,
+        measure: bool = False,
     ) -> Handover:
-        """Return once decode has produced its first result. `scope` holds decode's load and connection."""
+        """Return once decode has produced its first result. `scope` holds decode's load and connection.
+
+        `substitute` is asked for a decode worker if the pair's own is out of rotation when prefill ends.
+        """
         source = pair.prefill.descriptor
+        endpoint = source.endpoints[pair.prefill.rank]
         # Never the client's request id, which may be reused or guessed.
-        params = DecodeParams(secrets.token_hex(16), source.endpoints[0], source.boot_id, self.codec, measure)
+        params = DecodeParams(secrets.token_hex(16), endpoint, source.boot_id, self.codec, measure)
         # Decode is counted from now, or every request placed during this prefill would choose it too.
         scope.enter_context(self.fleet.loading(pair.decode))
         try:
@@ -65,6 +77,12 @@ class Handovers:
                 prefill = await self._leg(pair.prefill, request, body, scope)
             if prefill.code != 200:
                 raise HandoverError(described(pair.prefill, prefill), "prefill", pair.prefill)
+            if substitute and not self.fleet.in_rotation(pair.decode):
+                other = substitute(pair)
+                if other is not pair.decode:
+                    scope.close()
+                    scope.enter_context(self.fleet.loading(other))
+                    pair = Pair(pair.prefill, other)
             decode = await self._leg(pair.decode, request, legs.decode_leg(request, params), scope)
         except BaseException:
             self.upstream.release(pair.prefill, params.transfer_id)
@@ -78,7 +96,8 @@ class Handovers:
         try:
             answer = await self.upstream.generate(worker, request, body, scope)
         except WorkerError as error:
-            raise HandoverError(str(error), worker.descriptor.role, worker) from error
+            gone = isinstance(error, UnreachableError)
+            raise HandoverError(str(error), worker.descriptor.role, worker, unreachable=gone) from error
         if 400 <= answer.code < 500:
             raise LegRefusedError(worker, answer)
         return answer

@@ -6,20 +6,36 @@ import msgspec
 
 from kvbaton.protocol.descriptor import Compatibility, Descriptor, Role
 
+# Of one data-parallel rank: its requests in flight, and the fleet's count of placements at its last.
+Load = tuple[int, int]
+
 
 class Worker(msgspec.Struct, frozen=True):
-    """A worker that takes traffic, at one moment."""
+    """A worker at one moment, seen as the data-parallel rank that would take its next request.
+
+    The load is that rank's alone, so an engine's share of the requests goes with its number of ranks.
+    """
 
     id: str
     url: str
     descriptor: Descriptor
     inflight: int = 0
     last_turn: int = 0  # the fleet's count of placements when it was last chosen
+    rank: int = 0
+
+    @property
+    def model(self) -> str:
+        return self.descriptor.compatibility.model
 
 
 class Pair(msgspec.Struct, frozen=True):
     prefill: Worker
     decode: Worker
+
+
+def place_rank(loads: Sequence[Load]) -> int:
+    """The least loaded of an engine's ranks. Among equals, the one that has waited longest."""
+    return loads.index(min(loads))
 
 
 def place_pair(workers: Iterable[Worker], suspects: Sequence[str] = ()) -> Pair | None:
@@ -29,6 +45,13 @@ def place_pair(workers: Iterable[Worker], suspects: Sequence[str] = ()) -> Pair 
         best[worker.descriptor.role].setdefault(worker.descriptor.compatibility, worker)
     pairs = [Pair(p, d) for key, p in best["prefill"].items() if (d := best["decode"].get(key))]
     return min(pairs, key=lambda pair: _cost(suspects, pair.prefill, pair.decode), default=None)
+
+
+def place_decode(workers: Iterable[Worker], prefill: Worker, suspects: Sequence[str] = ()) -> Worker | None:
+    """The least loaded decode worker that can collect what this prefill worker holds."""
+    decodes = (worker for worker in workers if worker.descriptor.role == "decode")
+    pair = place_pair([prefill, *decodes], suspects)
+    return pair.decode if pair else None
 
 
 def place_whole(workers: Iterable[Worker], suspects: Sequence[str] = ()) -> Worker | None:

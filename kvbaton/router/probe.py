@@ -15,8 +15,8 @@ from kvbaton.protocol.descriptor import difference
 from kvbaton.protocol.probe import ProbeResult
 from kvbaton.protocol.transfer import Receipt
 from kvbaton.router import body, legs
-from kvbaton.router.fleet import Member
 from kvbaton.router.handover import Handover, HandoverError, Handovers, LegRefusedError
+from kvbaton.router.member import Member
 from kvbaton.router.placement import Pair
 
 PROMPT_TOKENS = 330  # two whole codec groups and part of a third
@@ -63,7 +63,11 @@ async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeR
     result = ProbeResult(prefill.id, decode.id, "fail", None, "unknown", handovers.codec, tokens=0)
     # Asked afresh, so that a worker which has only just started is probed as it now is.
     await asyncio.gather(handovers.fleet.refresh(prefill), handovers.fleet.refresh(decode))
-    source, target = prefill.worker(), decode.worker()
+    for member in (prefill, decode):
+        if handovers.fleet.members.get(member.id) is not member:
+            return replace(result, reason=f"{member.id} has left the fleet")
+    # An engine's last rank is on the node farthest from its API, so it has the most that can be wrong.
+    source, target = prefill.worker(last_rank=True), decode.worker(last_rank=True)
     if source is None or target is None:
         absent = prefill if source is None else decode
         return replace(result, reason=f"{absent.id} {absent.problem}")

@@ -1,31 +1,53 @@
-"""The routes that are not on the completion path."""
+"""The routes that are not on the completion path: those of the public port, and those of the control port."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import asyncio
+from collections.abc import Callable
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from kvbaton.protocol.cluster import HEALTH_PATH, READY_PATH
 from kvbaton.protocol.descriptor import Role
 from kvbaton.router import body
 from kvbaton.router.dispatch import Dispatcher
-from kvbaton.router.errors import ApiError, WorkerError, error_json
-from kvbaton.router.fleet import Fleet, Member
+from kvbaton.router.errors import ApiError, error_json
+from kvbaton.router.fleet import Fleet
+from kvbaton.router.member import Member
+from kvbaton.router.models import list_models
 from kvbaton.router.probe import probe
 from kvbaton.router.relay import read_body
 
 
-def create_routes(dispatcher: Dispatcher) -> FastAPI:
-    fleet, upstream = dispatcher.fleet, dispatcher.upstream
+def public_routes(dispatcher: Dispatcher, draining: asyncio.Event) -> FastAPI:
+    app = _common_routes(dispatcher, draining, dispatcher.can_serve)
 
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with upstream, fleet.polling():
-            yield
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(dispatcher.metrics), media_type=CONTENT_TYPE_LATEST)
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
+    @app.get("/v1/models")
+    async def models() -> Response:
+        answer = await list_models(dispatcher.fleet.snapshot(), dispatcher.upstream)
+        return _json(answer.body, answer.status)
+
+    return app
+
+
+def control_routes(dispatcher: Dispatcher, draining: asyncio.Event) -> FastAPI:
+    """Here a router with nothing to serve with is ready too, since the first revision is probed through it.
+
+    One that cannot reach the workers that there are is not, so it never displaces a router that can.
+    """
+    return _common_routes(
+        dispatcher, draining, lambda: dispatcher.can_serve() or dispatcher.fleet.reaches_all()
+    )
+
+
+def _common_routes(dispatcher: Dispatcher, draining: asyncio.Event, is_ready: Callable[[], bool]) -> FastAPI:
+    fleet = dispatcher.fleet
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
 
     @app.exception_handler(ApiError)
     async def api_error(_: Request, error: ApiError) -> Response:
@@ -36,34 +58,23 @@ def create_routes(dispatcher: Dispatcher) -> FastAPI:
         content = error_json(error.status_code, error.detail)
         return Response(content, error.status_code, error.headers, "application/json")
 
-    @app.get("/health")
+    @app.get(HEALTH_PATH)
     async def health() -> Response:
         return Response()
 
-    @app.get("/ready")
+    @app.get(READY_PATH)
     async def ready() -> Response:
-        if not dispatcher.can_serve():
+        if draining.is_set():
+            raise ApiError(503, "The router is draining.")
+        if not fleet.enrolled:
+            raise ApiError(503, "The router has not listed its workers' pods yet; its log has any cause.")
+        if not is_ready():
             raise ApiError(503, "No worker can serve yet; /fleet has the state of each.")
         return Response()
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(dispatcher.metrics), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/fleet")
     async def workers() -> Response:
         return _json(msgspec.json.encode({"workers": [_row(member) for member in fleet.members.values()]}))
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        for worker in sorted(fleet.snapshot(), key=lambda w: (w.descriptor.role != "decode", w.inflight)):
-            try:
-                answer = await upstream.call("GET", worker.url + "/v1/models")
-            except WorkerError:
-                continue
-            if answer.status < 500:
-                return _json(answer.body, answer.status)
-        raise ApiError(503, "No worker is ready; /fleet has the state of each.")
 
     @app.post("/probe")
     async def probe_pair(request: Request) -> Response:
@@ -83,10 +94,10 @@ def _row(member: Member) -> dict[str, object]:
     return {
         "id": member.id,
         "role": member.role,
-        "url": member.url,
+        "url": member.listing.url,
         "node": descriptor.node if descriptor else None,
         "tensor_parallel": descriptor.tensor_parallel if descriptor else None,
-        "revision": descriptor.revision if descriptor else None,
+        "revision": member.listing.revision or (descriptor.revision if descriptor else None),
         "state": member.state,
         "inflight": member.inflight,
     }

@@ -1,60 +1,40 @@
 """Runs the router inside a caller's event loop."""
 
 import asyncio
+import logging
 import socket
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 
-import uvicorn
-
-from kvbaton.router.app import create_app
+from kvbaton.protocol.cluster import SETTLE_SECONDS
+from kvbaton.router.app import create_app, dispatching
 from kvbaton.router.config import RouterConfig
+from kvbaton.router.listener import Listener
+from kvbaton.router.routes import control_routes
 
-_GRACE_SECONDS = 2
-# Longer than clients and load balancers keep an idle connection, so that it is they who close it.
-_KEEP_ALIVE_SECONDS = 75
+log = logging.getLogger(__name__)
 
-
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
-        self.listening: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # signals belong to the caller, who may have engines to stop too
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        self.listening.set_result(None)
+# Turns unready, lets clients move on, and returns when the last request has ended or the seconds are over.
+Drain = Callable[[int], Awaitable[None]]
 
 
 @asynccontextmanager
-async def serving(config: RouterConfig, sock: socket.socket) -> AsyncIterator[None]:
-    """Serve on a bound socket, and close it on exit. Requests that outlast a short grace get an error."""
-    # Accepted sockets inherit this. asyncio sets it only on some, and a token must not wait for an ACK.
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    server = _Server(
-        uvicorn.Config(
-            create_app(config),
-            http="httptools",
-            ws="none",
-            lifespan="on",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_GRACE_SECONDS,
-        )
-    )
-    task = asyncio.create_task(server.serve([sock]))
-    try:
-        await asyncio.wait([task, server.listening], return_when=asyncio.FIRST_COMPLETED)
-        if task.done():
-            task.result()
-        yield
-    finally:
-        server.should_exit = True
-        await task
+async def serving(
+    config: RouterConfig, sock: socket.socket, control: socket.socket | None = None
+) -> AsyncIterator[Drain]:
+    """Serve on bound sockets, and close them on exit. Requests that outlast a short grace get an error."""
+    draining = asyncio.Event()
+    async with dispatching(config) as dispatcher, AsyncExitStack() as stack:
+        # The control port stays open through a drain, or the pod would fail its liveness probe.
+        if control:
+            await stack.enter_async_context(Listener(control_routes(dispatcher, draining), control))
+        public = await stack.enter_async_context(Listener(create_app(config, dispatcher, draining), sock))
+
+        async def drain(seconds: int) -> None:
+            log.info(
+                "Draining: new requests for %s s more, then up to %s s to finish", SETTLE_SECONDS, seconds
+            )
+            draining.set()
+            await public.drain(SETTLE_SECONDS, seconds)
+
+        yield drain

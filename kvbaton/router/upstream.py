@@ -11,7 +11,7 @@ import msgspec
 from kvbaton.protocol.routes import SECRET_HEADER, TRANSFERS_PATH, secret_proof
 from kvbaton.protocol.transfer import Receipt
 from kvbaton.router import events
-from kvbaton.router.errors import WorkerError
+from kvbaton.router.errors import UnreachableError, WorkerError
 from kvbaton.router.legs import Request
 from kvbaton.router.placement import Worker
 
@@ -25,8 +25,10 @@ _GENERATION = aiohttp.ClientTimeout(total=None, sock_connect=15)
 _RELEASE_GRACE_SECONDS = 1.0
 
 _JSON, _EVENTS = "application/json", "text/event-stream"
+_RANK_HEADER = "x-data-parallel-rank"
 _RELAYED_HEADERS = frozenset({b"content-type", b"retry-after", b"x-request-id"})
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError)  # a TimeoutError is an OSError
+_CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
 class Stream:
@@ -81,15 +83,19 @@ class Upstream:
 
     async def generate(self, worker: Worker, request: Request, body: bytes, scope: ExitStack) -> Answer:
         """Post one leg. Closing `scope` drops an unfinished connection, at which vLLM aborts the request."""
+        headers = request.headers
+        if len(worker.descriptor.endpoints) > 1:
+            headers = {**headers, _RANK_HEADER: str(worker.rank)}
         try:
             response = await self._session.post(
-                worker.url + request.path, data=body, headers=request.headers, allow_redirects=False
+                worker.url + request.path, data=body, headers=headers, allow_redirects=False
             )
             scope.callback(response.close)
             if response.status >= 400 or (response.status, response.content_type) == (200, _JSON):
                 return await _read_all(response)
         except _NETWORK_ERRORS as error:
-            raise WorkerError(f"{worker.id} did not answer ({type(error).__name__})") from error
+            kind = UnreachableError if isinstance(error, _CONNECT_ERRORS) else WorkerError
+            raise kind(f"{worker.id} did not answer ({type(error).__name__})") from error
         if (response.status, response.content_type) != (200, _EVENTS):
             raise WorkerError(f"{worker.id} answered {response.status} with no completion")
         return await _read_to_first_result(worker, response)

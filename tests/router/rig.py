@@ -46,6 +46,7 @@ class Rig:
         key = settings.get("api_key") or "unused"
         # There is no TLS here, and loading the certificates takes longer than most of these tests.
         self.http = httpx.Client(base_url=self.url, headers={"authorization": f"Bearer {key}"}, verify=False)
+        self.control = httpx.Client(base_url=self.control_url, verify=False)
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=key,
@@ -61,7 +62,10 @@ class Rig:
         self.port = sock.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         urls = [tuple(worker.url for worker in role) for role in (self.prefills, self.decodes)]
-        await self._router.enter_async_context(serving(RouterConfig(*urls, secret=SECRET, **settings), sock))
+        control = socket.create_server(("127.0.0.1", 0))
+        self.control_url = f"http://127.0.0.1:{control.getsockname()[1]}"
+        config = RouterConfig(*urls, secret=SECRET, **settings)
+        self.drain = await self._router.enter_async_context(serving(config, sock, control))
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(timeout=20)
@@ -72,12 +76,13 @@ class Rig:
     def close(self):
         self.client.close()
         self.http.close()
+        self.control.close()
         self.stop_router()
         for worker in self.workers:
             self.run(worker.stop())
 
     def fleet(self, column):
-        return [row[column] for row in self.http.get("/fleet").json()["workers"]]
+        return [row[column] for row in self.control.get("/fleet").json()["workers"]]
 
     def counts(self, name):
         return counts(self.http.get("/metrics").text, name)

@@ -1,0 +1,66 @@
+"""One worker that the router knows: how it is listed, the last that was heard from it, and its load."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kvbaton.protocol.descriptor import Descriptor, Role
+from kvbaton.router.placement import Load, Worker, place_rank
+from kvbaton.router.roster import Hold, Listing
+
+Health = Literal["starting", "ready", "down", "misconfigured"]
+
+_HOLDS: dict[Hold, str] = {
+    "draining": "is draining",
+    "unverified": "is of a revision that has not passed its probe",
+    "unready": "is in a pod that is not Ready",
+}
+
+
+@dataclass(slots=True)
+class Member:
+    listing: Listing
+    health: Health = "starting"
+    problem: str = "has not answered yet"  # why its health is not ready
+    descriptor: Descriptor | None = None
+    # By data-parallel rank. They belong to requests: a poll or a restart never resets or drops one.
+    loads: list[Load] = field(default_factory=list)
+    poll: asyncio.Task[None] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.id} at {self.listing.url}"
+
+    @property
+    def id(self) -> str:
+        return self.listing.id
+
+    @property
+    def role(self) -> Role:
+        return self.listing.role
+
+    @property
+    def inflight(self) -> int:
+        return sum(inflight for inflight, _ in self.loads)
+
+    @property
+    def state(self) -> Health | Hold:
+        """`ready` exactly when it takes traffic."""
+        hold = self.listing.hold
+        return hold if hold == "draining" or (hold and self.health == "ready") else self.health
+
+    def why_not_ready(self) -> str:
+        hold = self.listing.hold
+        return _HOLDS[hold] if hold and hold == self.state else self.problem
+
+    def answered(self, descriptor: Descriptor) -> None:
+        self.health, self.descriptor = "ready", descriptor
+        self.loads += [(0, 0)] * (len(descriptor.endpoints) - len(self.loads))
+
+    def worker(self, *, last_rank: bool = False) -> Worker | None:
+        """Its least loaded rank or its last, if it answers, whether or not it is in rotation."""
+        if self.health != "ready" or self.descriptor is None:
+            return None
+        ranks, listing = len(self.descriptor.endpoints), self.listing
+        rank = ranks - 1 if last_rank or ranks == 1 else place_rank(self.loads[:ranks])
+        inflight, last_turn = self.loads[rank]
+        return Worker(listing.id, listing.url, self.descriptor, inflight, last_turn, rank)
