@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Further flags for the command behind a target, such as: make serve ARGS='--prefill-tp 3'
 ARGS ?=
 
-.PHONY: help setup serve test test-all lint bench pins
+.PHONY: help setup serve test test-all lint generate bench pins
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -26,6 +26,9 @@ lint: setup ## Check style, types and the direction of imports
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+generate: setup ## Write the CRD and docs/fields.md from kvbaton/spec
+	$(BIN)/python scripts/generate.py
 
 bench: setup ## Run the benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,25 +1,28 @@
 """The ModelDeployment: one resource that describes a whole system, on a laptop or on a cluster."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import Field
 
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.transfer import Codec
-from kvbaton.spec.flags import check_engine_args
+from kvbaton.spec.merge import merge_json_flags
+from kvbaton.spec.owned import EngineArgs
 from kvbaton.spec.pods import (
+    NPUS_PER_NODE,
     Ascend,
     Network,
-    Quantity,
+    PodTemplate,
     Reference,
     Resources,
     Scheduling,
     SecretKey,
+    Size,
     Variable,
     Variables,
-    Verbatim,
     Weights,
 )
+from kvbaton.spec.rules import Rule, shaped
 from kvbaton.spec.section import Section
 
 GROUP, VERSION, PLURAL = "kvbaton.io", "v1alpha1", "modeldeployments"
@@ -30,8 +33,9 @@ Accelerator = Literal["ascend", "cuda", "cpu"]
 Executor = Literal["native", "ray"]
 Split = Literal["always", "never"]
 Transport = Literal["auto", "tcp", "rdma"]
-EngineArgs = Annotated[tuple[str, ...], AfterValidator(check_engine_args)]
-Image = Annotated[str, Field(max_length=1024, pattern=r"^\S+$")]
+Image = Annotated[
+    str, Field(max_length=1024), shaped("[!-~]+", "names no image; give one such as example.com/vllm:1.0")
+]
 
 _OVERLAY = (
     "Laid over {pods}, for all that has no field here. Maps merge, lists of named items merge by name, "
@@ -62,7 +66,7 @@ class Workers(Section):
     env: Variables = Field(default=(), description="Variables that override the shared ones.")
     resources: Resources = Field(default=Resources(), description="Amounts that override the shared ones.")
     image: Image | None = Field(default=None, description="Overrides the shared image.")
-    pod_template: Verbatim = Field(
+    pod_template: PodTemplate = Field(
         default={}, description=_OVERLAY.format(pods="this role's pods", container="engine")
     )
     strategy: Literal["RollingUpdate", "Recreate"] = Field(
@@ -74,15 +78,25 @@ class Workers(Section):
         default=0, ge=0, le=1024, description="Engines that a rollout may take out of service at once."
     )
 
-    @model_validator(mode="after")
-    def _can_be_laid_out(self) -> Self:
-        if self.data_parallel % self.nodes and self.nodes % self.data_parallel:
-            raise ValueError("dataParallel must be a multiple of nodes, or nodes a multiple of dataParallel")
-        if self.ranks % self.nodes:
-            raise ValueError("tensorParallel x dataParallel must be a multiple of nodes")
-        if self.strategy == "RollingUpdate" and not self.max_surge and not self.max_unavailable:
-            raise ValueError("maxSurge and maxUnavailable cannot both be 0, unless strategy is Recreate")
-        return self
+    # The API server runs these even on sizes that it has refused, hence the guards against dividing by 0.
+    rules = (
+        Rule(
+            "dataParallel must be a multiple of nodes, or nodes a multiple of dataParallel",
+            "self.nodes < 1 || self.dataParallel < 1 "
+            "|| self.dataParallel % self.nodes == 0 || self.nodes % self.dataParallel == 0",
+            lambda self: self.data_parallel % self.nodes == 0 or self.nodes % self.data_parallel == 0,
+        ),
+        Rule(
+            "tensorParallel x dataParallel must be a multiple of nodes",
+            "self.nodes < 1 || self.tensorParallel * self.dataParallel % self.nodes == 0",
+            lambda self: self.ranks % self.nodes == 0,
+        ),
+        Rule(
+            "maxSurge and maxUnavailable cannot both be 0, unless strategy is Recreate",
+            "self.strategy == 'Recreate' || self.maxSurge != 0 || self.maxUnavailable != 0",
+            lambda self: self.strategy == "Recreate" or self.max_surge or self.max_unavailable,
+        ),
+    )
 
     @property
     def ranks(self) -> int:
@@ -110,18 +124,33 @@ class Router(Section):
         default="ClusterIP", description="The type of the Service in front of them."
     )
     resources: Resources = Field(default=Resources(), description="CPU and memory for each router pod.")
-    pod_template: Verbatim = Field(
+    pod_template: PodTemplate = Field(
         default={}, description=_OVERLAY.format(pods="the router's pods", container="router")
     )
 
 
+def _name(message: str) -> Rule:
+    return Rule(
+        message,
+        r"self.matches(r'^[\pL\pM\pN\pP\pS ]+$') && self.trim() != '' && !self.startsWith('-')",
+        lambda text: text.isprintable() and text.strip() and not text.startswith("-"),
+    )
+
+
+_Model = Annotated[
+    str, Field(max_length=1024), _name("names no model; give a Hugging Face model id or a folder")
+]
+_ServedName = Annotated[
+    str, Field(max_length=1024), _name("is no name; give printable text that does not start with a dash")
+]
+
+
 class Spec(Section):
-    model: str = Field(
-        max_length=1024,
+    model: _Model = Field(
         description="A Hugging Face model id, or a folder. With weights on a volume, only the model's name.",
     )
-    served_name: str | None = Field(
-        default=None, max_length=1024, description="The name that clients ask for. Left out, it is model."
+    served_name: _ServedName | None = Field(
+        default=None, description="The name that clients ask for. Left out, it is model."
     )
     accelerator: Accelerator | None = Field(
         default=None,
@@ -148,7 +177,7 @@ class Spec(Section):
     api_key_secret: SecretKey | None = Field(
         default=None, description="Holds the key that clients must send."
     )
-    shared_memory: Quantity = Field(default="16Gi", description="The limit of each engine pod's /dev/shm.")
+    shared_memory: Size = Field(default="16Gi", description="The limit of each engine pod's /dev/shm.")
     network: Network = Field(default=Network(), description="How engine pods reach each other.")
     ascend: Ascend = Field(default=Ascend(), description="The kind of Ascend nodes.")
     scheduling: Scheduling = Field(default=Scheduling(), description="How an engine's pods are placed.")
@@ -158,24 +187,10 @@ class Spec(Section):
     drain_seconds: int = Field(
         default=300, ge=1, le=86400, description="How long a stopping pod may take to finish its requests."
     )
-    pod_template: Verbatim = Field(
+    pod_template: PodTemplate = Field(
         default={},
         description=_OVERLAY.format(pods="both roles' pods, before a role's own", container="engine"),
     )
-
-    @field_validator("model")
-    @classmethod
-    def _names_a_model(cls, model: str) -> str:
-        if not _is_name(model):
-            raise ValueError(f"{model!r} names no model; give a Hugging Face model id or a folder")
-        return model
-
-    @field_validator("served_name")
-    @classmethod
-    def _can_be_asked_for(cls, name: str | None) -> str | None:
-        if name is not None and not _is_name(name):
-            raise ValueError(f"{name!r} is no name; give printable text that does not start with a dash")
-        return name
 
     def workers(self, role: Role) -> Workers:
         return self.prefill if role == "prefill" else self.decode
@@ -187,7 +202,7 @@ class Spec(Section):
 
     def args_of(self, role: Role) -> tuple[str, ...]:
         """The user's vLLM flags for one role. The role's own come last, so they win."""
-        return self.engine_args + self.workers(role).engine_args
+        return merge_json_flags(self.engine_args + self.workers(role).engine_args)
 
     def env_of(self, role: Role) -> tuple[Variable, ...]:
         return tuple({variable.name: variable for variable in self.env + self.workers(role).env}.values())
@@ -197,8 +212,29 @@ class Spec(Section):
         return Resources(requests=shared.requests | own.requests, limits=shared.limits | own.limits)
 
 
-def _is_name(text: str) -> bool:
-    return bool(text.strip()) and not text.startswith("-") and text.isprintable()
+def _fits_a_node(role: Role, generation: str, npus: int) -> Rule:
+    unused = "self.router.split == 'never' || " if role == "prefill" else ""
+    return Rule(
+        f"each {role} pod would need more than the {npus} NPUs of an {generation} node: "
+        f"raise {role}.nodes, or set ascend.generation or accelerator to what the nodes have",
+        f"(has(self.accelerator) && self.accelerator != 'ascend') "
+        f"|| self.ascend.generation != '{generation}' || {unused}self.{role}.nodes < 1 "
+        f"|| self.{role}.tensorParallel * self.{role}.dataParallel <= {npus} * self.{role}.nodes",
+        lambda spec: (
+            spec.accelerator not in (None, "ascend")
+            or spec.ascend.generation != generation
+            or role not in spec.roles
+            or spec.workers(role).ranks_per_node <= npus
+        ),
+    )
+
+
+# Of a Spec, but on a cluster only. Elsewhere, no accelerator means this machine's, and no node is chosen.
+CLUSTER_RULES = tuple(
+    _fits_a_node(role, generation, npus)
+    for role in get_args(Role)
+    for generation, npus in NPUS_PER_NODE.items()
+)
 
 
 class ModelDeployment(Section):

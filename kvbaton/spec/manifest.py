@@ -8,7 +8,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from kvbaton.errors import KvbatonError
-from kvbaton.spec.deployment import KIND, ModelDeployment, Spec
+from kvbaton.spec.deployment import CLUSTER_RULES, KIND, ModelDeployment, Spec
+from kvbaton.spec.pods import ObjectName
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
@@ -27,6 +28,27 @@ for _kind in ("bool", "float", "int", "timestamp", "value"):
 
 def parse_manifest(data: bytes) -> Spec:
     """The spec of the one ModelDeployment in `data`. Documents of other kinds are passed over."""
+    return _parse(data).spec
+
+
+def parse_resource(data: bytes) -> ModelDeployment:
+    """All of that ModelDeployment, held to a cluster's rules as well. Its `metadata` has a name."""
+    resource = _parse(data)
+    try:
+        _Metadata.model_validate(resource.metadata)
+    except ValidationError as error:
+        raise KvbatonError(f"metadata.{explain(error, _Metadata)}") from None
+    if broken := [rule for rule in CLUSTER_RULES if not rule.holds(resource.spec)]:
+        raise KvbatonError(f"spec: {broken[0].message}")
+    return resource
+
+
+class _Metadata(BaseModel):
+    name: ObjectName
+    namespace: ObjectName | None = None
+
+
+def _parse(data: bytes) -> ModelDeployment:
     documents = [(line, value) for line, value in _documents(data) if isinstance(value, dict)]
     ours = [(line, value) for line, value in documents if value.get("kind") == KIND]
     if len(ours) > 1:
@@ -35,7 +57,7 @@ def parse_manifest(data: bytes) -> Spec:
         kinds = ", ".join(repr(value["kind"]) for _, value in documents if "kind" in value)
         raise KvbatonError(f"found {f'only {kinds}' if kinds else 'no resource'}: one needs `kind: {KIND}`")
     try:
-        return ModelDeployment.model_validate(ours[0][1]).spec
+        return ModelDeployment.model_validate(ours[0][1])
     except ValidationError as error:
         raise KvbatonError(explain(error, ModelDeployment)) from None
 

@@ -1,21 +1,68 @@
 """The parts of the resource that say where pods run and what they are given."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from kvbaton.protocol.routes import SECRET_VARIABLE
+from kvbaton.spec.rules import InSchema, Rule, number_or_shaped, shaped
 from kvbaton.spec.section import Section
 
-_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_QUANTITY = r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$"
+OWN_VARIABLES = (SECRET_VARIABLE, "KVBATON_POD_IP", "KVBATON_NODE_RANK")
+NPUS_PER_NODE = {"A2": 8, "A3": 16}
 
-ObjectName = Annotated[str, Field(max_length=253, pattern=rf"^{_LABEL}(\.{_LABEL})*$")]
-Quantity = Annotated[str, Field(max_length=32, pattern=_QUANTITY)]
+_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+
+ObjectName = Annotated[
+    str,
+    Field(max_length=253),
+    shaped(
+        rf"{_LABEL}(\.{_LABEL})*",
+        "is no Kubernetes name; use small letters and digits, with - or . between them",
+    ),
+]
+Quantity = Annotated[
+    str,
+    Field(max_length=32),
+    InSchema({"minimum": 0}),
+    number_or_shaped(
+        r"([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?",
+        "is no amount; write one such as 2, 500m or 16Gi",
+        hint="an amount such as 2 or 500m or 16Gi",
+    ),
+]
+Size = Annotated[
+    Quantity,
+    Rule(
+        "must be more than 0",
+        "type(self) == int ? self > 0 : self.matches('^[0.]*[1-9]')",
+        lambda amount: amount.lstrip("0.")[:1].isdigit(),
+    ),
+]
+_Amounts = Annotated[dict[str, Quantity], Field(max_length=64)]
+
 # Kubernetes' own structure, which the API server judges when the operator applies it.
 Verbatim = dict[str, Any]
 
-OWN_VARIABLES = (SECRET_VARIABLE, "KVBATON_POD_IP", "KVBATON_NODE_RANK")
+
+def _without_empty_parts(template: Any) -> Any:
+    """The API server drops them too."""
+    if not isinstance(template, dict):
+        return template
+    return {name: part for name, part in template.items() if part is not None}
+
+
+# A map with a rule, since some clients would let the API server drop a misplaced field in silence.
+PodTemplate = Annotated[
+    dict[str, Verbatim],
+    Field(max_length=64),
+    Rule(
+        "may hold only metadata and spec; a pod's own fields, such as nodeSelector, go under spec",
+        "self.all(part, part in ['metadata', 'spec'])",
+        lambda template: template.keys() <= {"metadata", "spec"},
+    ),
+    BeforeValidator(_without_empty_parts),
+]
 
 
 class Reference(Section):
@@ -23,26 +70,44 @@ class Reference(Section):
 
 
 class SecretKey(Reference):
-    key: str = Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$", description="The key within the Secret.")
+    key: Annotated[
+        str,
+        Field(max_length=253),
+        shaped(r"[-._a-zA-Z0-9]+", "is no key of a Secret; use letters, digits, -, _ and ."),
+    ] = Field(description="The key within the Secret.")
 
 
 class Variable(Section):
-    name: str = Field(max_length=253, pattern=r"^[-._a-zA-Z][-._a-zA-Z0-9]*$", description="Its name.")
-    value: str | None = Field(default=None, description="Its value.")
+    name: Annotated[
+        str,
+        Field(max_length=253),
+        shaped(
+            r"[-._a-zA-Z][-._a-zA-Z0-9]*",
+            "is no variable's name; use letters, digits, _, - and ., and start with no digit",
+        ),
+        Rule(
+            "is set by kvbaton itself; remove it",
+            f"!(self in {list(OWN_VARIABLES)!r})",
+            lambda name: name not in OWN_VARIABLES,
+        ),
+    ] = Field(description="Its name.")
+    value: (
+        Annotated[
+            str,
+            Field(max_length=100_000),
+            number_or_shaped(r"[^\x00]*", "holds a NUL; remove that", hint="text without NUL"),
+        ]
+        | None
+    ) = Field(default=None, description="Its value.")
     value_from: Verbatim | None = Field(default=None, description="Where its value comes from, as in a pod.")
 
-    @field_validator("name")
-    @classmethod
-    def _is_not_ours(cls, name: str) -> str:
-        if name in OWN_VARIABLES:
-            raise ValueError(f"kvbaton sets {name} itself; remove it")
-        return name
-
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if self.value is not None and self.value_from is not None:
-            raise ValueError("set value or valueFrom, not both")
-        return self
+    rules = (
+        Rule(
+            "set value or valueFrom, not both",
+            "!has(self.value) || !has(self.valueFrom)",
+            lambda self: self.value is None or self.value_from is None,
+        ),
+    )
 
 
 def _distinct(variables: tuple[Variable, ...]) -> tuple[Variable, ...]:
@@ -52,12 +117,29 @@ def _distinct(variables: tuple[Variable, ...]) -> tuple[Variable, ...]:
     return variables
 
 
-Variables = Annotated[tuple[Variable, ...], Field(max_length=256), AfterValidator(_distinct)]
+Variables = Annotated[
+    tuple[Variable, ...],
+    Field(max_length=256),
+    InSchema({"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}),
+    AfterValidator(_distinct),
+]
 
 
 class Resources(Section):
-    requests: dict[str, Quantity] = Field(default={}, description="What each pod is guaranteed.")
-    limits: dict[str, Quantity] = Field(default={}, description="What each pod may use at most.")
+    requests: _Amounts = Field(default={}, description="What each pod is guaranteed.")
+    limits: _Amounts = Field(default={}, description="What each pod may use at most.")
+
+
+_AbsolutePath = Annotated[str, Field(max_length=4096), shaped(r"/[^\x00]*", "must start with /")]
+_RelativePath = Annotated[
+    str,
+    Field(max_length=4096),
+    Rule(
+        "must be a relative path without `..`",
+        "!self.startsWith('/') && !('/' + self + '/').contains('/../')",
+        lambda path: not path.startswith("/") and "/../" not in f"/{path}/",
+    ),
+]
 
 
 class Weights(Section):
@@ -65,37 +147,44 @@ class Weights(Section):
     persistent_volume_claim: ObjectName | None = Field(
         default=None, description="A claim that holds the model's files. It is mounted read-only."
     )
-    host_path: str | None = Field(
+    host_path: _AbsolutePath | None = Field(
         default=None,
-        max_length=4096,
-        pattern=r"^/",
         description="A folder on every node that holds the model's files. It is mounted read-only.",
     )
-    sub_path: str | None = Field(
-        default=None, max_length=4096, description="The model's folder within the claim or the host path."
+    sub_path: _RelativePath | None = Field(
+        default=None, description="The model's folder within the claim or the host path."
     )
 
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if self.persistent_volume_claim and self.host_path:
-            raise ValueError("set persistentVolumeClaim or hostPath, not both")
-        if self.sub_path and not self.on_volume:
-            raise ValueError("subPath needs persistentVolumeClaim or hostPath")
-        if self.sub_path and (self.sub_path.startswith("/") or ".." in self.sub_path.split("/")):
-            raise ValueError("subPath must be a relative path without `..`")
-        return self
+    rules = (
+        Rule(
+            "set persistentVolumeClaim or hostPath, not both",
+            "!has(self.persistentVolumeClaim) || !has(self.hostPath)",
+            lambda self: not self.persistent_volume_claim or not self.host_path,
+        ),
+        Rule(
+            "subPath needs persistentVolumeClaim or hostPath",
+            "!has(self.subPath) || self.subPath == '' "
+            "|| has(self.persistentVolumeClaim) || has(self.hostPath)",
+            lambda self: not self.sub_path or self.on_volume,
+        ),
+    )
 
     @property
     def on_volume(self) -> bool:
         return bool(self.persistent_volume_claim or self.host_path)
 
 
+_Interface = Annotated[
+    str,
+    Field(max_length=15),
+    shaped(r"[a-zA-Z0-9][-._a-zA-Z0-9]*", "is no interface's name; give one such as eth0"),
+]
+
+
 class Network(Section):
     host: bool = Field(default=False, description="Whether engine pods use their node's network.")
-    interface: str | None = Field(
+    interface: _Interface | None = Field(
         default=None,
-        max_length=15,
-        pattern=r"^[a-zA-Z0-9][-._a-zA-Z0-9]*$",
         description="The interface for collectives and the hand-over. Left out, the one with the pod's IP.",
     )
 
@@ -107,16 +196,21 @@ class Ascend(Section):
     fabric: Literal["hccs", "roce"] = Field(
         default="hccs", description="What joins the NPUs of one node. Between A2 nodes it is always RoCE."
     )
-    resource_name: str = Field(
+    resource_name: Annotated[
+        str,
+        Field(max_length=253),
+        shaped(
+            r"[a-z0-9][-.a-z0-9]*/[A-Za-z0-9][-._A-Za-z0-9]*",
+            "is no resource's name; give one such as huawei.com/Ascend910",
+        ),
+    ] = Field(
         default="huawei.com/Ascend910",
-        max_length=253,
-        pattern=r"^[a-z0-9][-.a-z0-9]*/[A-Za-z0-9][-._A-Za-z0-9]*$",
         description="The resource that the device plugin advertises. CCE's is huawei.com/ascend-1980.",
     )
 
     @property
     def devices_per_node(self) -> int:
-        return 8 if self.generation == "A2" else 16
+        return NPUS_PER_NODE[self.generation]
 
 
 class Scheduling(Section):

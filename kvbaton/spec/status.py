@@ -1,9 +1,10 @@
 """What the operator reports on a ModelDeployment."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from kvbaton.spec.rules import InSchema
 from kvbaton.spec.section import Section
 
 
@@ -16,6 +17,11 @@ class Condition(Section):
     message: str = Field(description="The cause, in full.")
     observed_generation: int = Field(description="The generation of the spec that it speaks of.")
     last_transition_time: str = Field(description="When its status last changed.")
+
+
+_Conditions = Annotated[
+    tuple[Condition, ...], InSchema({"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]})
+]
 
 
 class RoleStatus(Section):
@@ -44,7 +50,7 @@ class TransferStatus(Section):
 class Status(Section):
     observed_generation: int = Field(description="The generation of the spec that this status speaks of.")
     url: str | None = Field(default=None, description="The OpenAI base URL.")
-    conditions: tuple[Condition, ...] = Field(default=(), description="Whether it serves, and why not.")
+    conditions: _Conditions = Field(default=(), description="Whether it serves, and why not.")
     prefill: RoleStatus | None = Field(default=None, description="The prefill engines.")
     decode: RoleStatus | None = Field(default=None, description="The decode engines.")
     transfer: TransferStatus | None = Field(default=None, description="The last probe hand-over.")

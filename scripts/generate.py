@@ -1,0 +1,39 @@
+"""Writes the files that are derived from `kvbaton.spec`. Run it by `make generate`."""
+
+import json
+from pathlib import Path
+
+import yaml
+
+from kvbaton.spec.crd import definition
+from kvbaton.spec.rules import VALIDATIONS
+
+ROOT = Path(__file__).parents[1]
+NOTICE = "Generated from kvbaton/spec by `make generate`. Do not edit."
+
+
+def files():
+    """Each path, with the text that it should hold."""
+    return {ROOT / "charts/kvbaton/files/crd.yaml": _crd()}
+
+
+def _crd():
+    text = yaml.safe_dump(_with_shared_rules(definition(), {}), sort_keys=False, width=110)
+    return f"# {NOTICE}\n{text}"
+
+
+def _with_shared_rules(value, seen):
+    """A copy in which equal lists of rules are one object, so that YAML writes each of them once."""
+    if isinstance(value, list):
+        return [_with_shared_rules(item, seen) for item in value]
+    if not isinstance(value, dict):
+        return value
+    copy = {key: _with_shared_rules(item, seen) for key, item in value.items()}
+    if VALIDATIONS in copy:
+        copy[VALIDATIONS] = seen.setdefault(json.dumps(copy[VALIDATIONS]), copy[VALIDATIONS])
+    return copy
+
+
+if __name__ == "__main__":
+    for path, text in files().items():
+        path.write_text(text, encoding="utf-8")
