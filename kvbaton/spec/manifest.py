@@ -1,7 +1,6 @@
 """Reading a ModelDeployment out of a YAML file, with each fault told in one line."""
 
-import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -9,31 +8,44 @@ from pydantic import BaseModel, ValidationError
 
 from kvbaton.errors import KvbatonError
 from kvbaton.spec.deployment import CLUSTER_RULES, KIND, ModelDeployment, Spec
+from kvbaton.spec.faults import explain
 from kvbaton.spec.pods import ObjectName
+from kvbaton.spec.scalars import Unquoted
+
+__all__ = ["MAX_BYTES", "explain", "parse_manifest", "parse_resource"]
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 100_000  # once aliases are expanded
 
 _TAG = "tag:yaml.org,2002:"
+_UNQUOTED = "!unquoted"
+_VERBATIM = ("podTemplate", "valueFrom")  # the fields whose contents our schema does not know
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as they were typed, for the schema to convert. YAML would read `1.10` as 1.1."""
+    """Leaves scalars as they were typed, for the schema to convert."""
+
+    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        unquoted = kind is yaml.ScalarNode and implicit[0]
+        return _UNQUOTED if unquoted and tag not in (_TAG + "null", _TAG + "merge") else tag
 
 
-for _kind in ("bool", "float", "int", "timestamp", "value"):
-    _TextLoader.add_constructor(_TAG + _kind, yaml.SafeLoader.yaml_constructors[_TAG + "str"])
+for _tag in (_UNQUOTED, *(_TAG + kind for kind in ("bool", "float", "int", "timestamp"))):
+    _TextLoader.add_constructor(_tag, lambda loader, node: Unquoted(loader.construct_scalar(node)))
+for _kind in ("binary", "omap", "pairs", "set"):  # JSON has none of these
+    del _TextLoader.yaml_constructors[_TAG + _kind]
 
 
 def parse_manifest(data: bytes) -> Spec:
     """The spec of the one ModelDeployment in `data`. Documents of other kinds are passed over."""
-    return _parse(data).spec
+    return _parse(data, numbers=False).spec
 
 
 def parse_resource(data: bytes) -> ModelDeployment:
     """All of that ModelDeployment, held to a cluster's rules as well. Its `metadata` has a name."""
-    resource = _parse(data)
+    resource = _parse(data, numbers=True)
     try:
         _Metadata.model_validate(resource.metadata)
     except ValidationError as error:
@@ -48,7 +60,7 @@ class _Metadata(BaseModel):
     namespace: ObjectName | None = None
 
 
-def _parse(data: bytes) -> ModelDeployment:
+def _parse(data: bytes, *, numbers: bool) -> ModelDeployment:
     documents = [(line, value) for line, value in _documents(data) if isinstance(value, dict)]
     ours = [(line, value) for line, value in documents if value.get("kind") == KIND]
     if len(ours) > 1:
@@ -57,9 +69,23 @@ def _parse(data: bytes) -> ModelDeployment:
         kinds = ", ".join(repr(value["kind"]) for _, value in documents if "kind" in value)
         raise KvbatonError(f"found {f'only {kinds}' if kinds else 'no resource'}: one needs `kind: {KIND}`")
     try:
-        return ModelDeployment.model_validate(ours[0][1])
+        return ModelDeployment.model_validate(_settled(ours[0][1], numbers=numbers))
     except ValidationError as error:
         raise KvbatonError(explain(error, ModelDeployment)) from None
+
+
+def _settled(value: Any, *, numbers: bool, verbatim: bool = False) -> Any:
+    """With what is verbatim read as kubectl reads it, and with `numbers`, all whole numbers too."""
+    if isinstance(value, list):
+        return [_settled(item, numbers=numbers, verbatim=verbatim) for item in value]
+    if isinstance(value, dict):
+        return {
+            str(key): _settled(item, numbers=numbers, verbatim=verbatim or key in _VERBATIM)
+            for key, item in value.items()
+        }
+    if isinstance(value, Unquoted):
+        return value.typed if verbatim or (numbers and type(value.typed) is int) else str(value)
+    return value
 
 
 def _documents(data: bytes) -> Iterator[tuple[int, Any]]:
@@ -115,53 +141,3 @@ def _check_keys(keys: list[yaml.ScalarNode]) -> None:
 
 def _too_deep() -> KvbatonError:
     return KvbatonError(f"it is nested more than {MAX_DEPTH} levels deep, the limit: is it the right file?")
-
-
-def explain(error: ValidationError, root: type[BaseModel]) -> str:
-    """The first fault in a `root`. Unknown fields lead, since a misspelled one is also reported missing."""
-    fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    path = ".".join(map(str, fault["loc"]))
-    match fault["type"]:
-        case "extra_forbidden":
-            return f"{path} is not a field: {_suggestion(path, root)}"
-        case "missing":
-            return f"{path} is required: add it"
-        case "value_error":
-            return f"{path}: {fault['ctx']['error']}"
-        case "tuple_type":
-            wanted = "a list, such as [--max-model-len, 4096]"
-        case "model_type" | "dict_type":
-            wanted = "a set of fields, each written `name: value`"
-        case "string_type":
-            wanted = "text, so put it in quotes"
-        case "int_parsing" | "int_type":
-            wanted = "a whole number"
-        case _:
-            wanted = fault["msg"].removeprefix("Input should be ")
-    return f"{path} is {_seen(fault['input'])}: it must be {wanted}"
-
-
-def _seen(value: object) -> str:
-    if isinstance(value, Mapping | list):
-        return "a list" if isinstance(value, list) else "a set of fields"
-    return "empty" if value is None else f"{value!r:.80}"
-
-
-def _suggestion(path: str, root: type[BaseModel]) -> str:
-    parent, _, name = path.rpartition(".")
-    fields = list(_fields(root))
-    siblings = [field for section, field in fields if section == parent]
-    if homes := [f"{section}.{field}".lstrip(".") for section, field in fields if field == name]:
-        return f"did you mean {' or '.join(homes)}?"
-    if close := difflib.get_close_matches(name, siblings, n=1):
-        return f"did you mean {close[0]}?"
-    return f"use one of {', '.join(siblings)}" if siblings else "nest fields, do not join them by dots"
-
-
-def _fields(model: type[BaseModel], section: str = "") -> Iterator[tuple[str, str]]:
-    """Every field below `model`, with the path of the section that holds it."""
-    for name, field in model.model_fields.items():
-        alias = field.alias or name
-        yield section, alias
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _fields(field.annotation, f"{section}.{alias}".lstrip("."))

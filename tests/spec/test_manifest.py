@@ -103,7 +103,7 @@ def test_one_role_can_be_merged_from_the_other():
         ("  engineArgs: --seed 1", "it must be a list"),
         ("  engineArgs: [--seed 1]", "make the flag and its value two items"),
         ("  engineArgs: [seed, 1]", "'seed' follows no flag"),
-        ("  engineArgs: [--hf-overrides, {a: 1}]", "spec.engineArgs.1 is a set of fields: it must be text"),
+        ("  engineArgs: [--hf-overrides, {a: 1}]", "spec.engineArgs[1] is a set of fields: it must be text"),
         ("  decode: {engineArgs: [-tp, 2]}", "spec.decode.engineArgs: vLLM's -tp cannot be set here"),
         ("  model: c/d", "model is set on line 5 and on line 6"),
         ("\tprefill: {}", r"line 6 ('\tprefill: {}') is not valid YAML"),
