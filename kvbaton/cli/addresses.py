@@ -9,7 +9,7 @@ from kvbaton.errors import KvbatonError
 LOOPBACK = "127.0.0.1"
 
 
-def reserve(host: str, port: int) -> socket.socket:
+def reserve(host: str, port: int, flag: str = "--port") -> socket.socket:
     """Bind without listening, to a free port if `port` is 0.
 
     The kernel then gives the port to nobody by chance, yet an engine, which binds with SO_REUSEADDR many
@@ -27,9 +27,9 @@ def reserve(host: str, port: int) -> socket.socket:
     except OSError as error:
         bound.close()
         if error.errno == errno.EADDRINUSE:
-            raise KvbatonError(f"port {port} is in use: stop what holds it, or give another --port") from None
+            raise KvbatonError(f"port {port} is in use: stop what holds it, or give another {flag}") from None
         if error.errno == errno.EACCES:
-            raise KvbatonError(f"port {port} needs root: give a --port above 1023") from None
+            raise KvbatonError(f"port {port} needs root: give a {flag} above 1023") from None
         raise _foreign(host) from None
     return bound
 
@@ -46,7 +46,10 @@ def address_of(bound: socket.socket) -> tuple[str, int]:
 def url_of(bound: socket.socket) -> str:
     """How this machine reaches the socket."""
     host, port = address_of(bound)
-    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host), port)
+
+
+def http_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 

@@ -1,11 +1,22 @@
 """One worker by itself: what its pod runs, and what someone without Kubernetes starts on each host."""
 
+import contextlib
+import ipaddress
 import os
+import socket
 import sys
+import traceback
+from dataclasses import dataclass
 
-from kvbaton.cli import report
+from kvbaton.cli import report, watch
 from kvbaton.cli.addresses import address_of, reserve, url_of
+from kvbaton.cli.control import controlling
 from kvbaton.cli.engine import command
+from kvbaton.cli.group.follower import Follower
+from kvbaton.cli.group.leader import Leader
+from kvbaton.cli.group.lifeline import Terms
+from kvbaton.cli.group.node import Node
+from kvbaton.cli.interfaces import peer_address
 from kvbaton.cli.lifetime import run_until_stopped
 from kvbaton.cli.machine import this_machine
 from kvbaton.cli.preflight import preflight
@@ -14,23 +25,79 @@ from kvbaton.cli.worker import running
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
-from kvbaton.spec.launch import Launch, launch
+from kvbaton.spec.launch import Launch, Place, launch
 
 
-def run_worker(spec: Spec, role: Role, *, host: str, port: int) -> None:
-    with reserve(host, port) as bound:
-        address, port = address_of(bound)
-        machine = this_machine(spec.workers(role).tensor_parallel)
-        plan = launch(spec, role, host=address, port=port, machine=machine)
-        reserve(plan.env["VLLM_HOST_IP"], 0).close()  # the control sockets will bind it
-        preflight(spec, [role])
-        warn_without_secret(address)
-        if os.environ.get("VLLM_API_KEY"):
-            report.complain("warning", "workers ignore VLLM_API_KEY: only the router checks clients' keys")
-        report.say(f"Loading {spec.model} for {role} at {url_of(bound)}")
-        run_until_stopped(_work(role, plan))
+@dataclass(frozen=True)
+class Seat:
+    """Where this process runs, as against what it runs, which the spec says."""
+
+    host: str
+    port: int
+    control_port: int | None
+    interface: str | None
+    rank: int
+    leader: str
+    drain_seconds: int | None
 
 
-async def _work(role: Role, plan: Launch) -> None:
-    async with running(*command(plan), sys.stdout.buffer) as worker:
-        raise KvbatonError(f"{role} stopped: {await worker.ended()}")
+def run_worker(spec: Spec, role: Role, seat: Seat) -> None:
+    try:
+        with contextlib.ExitStack() as sockets:
+            _run(spec, role, seat, sockets)
+    except KvbatonError:
+        raise
+    except Exception as error:  # a pod's status shows only the last line
+        traceback.print_exc()
+        raise KvbatonError(f"{role} stopped: {error!r}, in kvbaton itself") from None
+
+
+def _run(spec: Spec, role: Role, seat: Seat, sockets: contextlib.ExitStack) -> None:
+    workers = spec.workers(role)
+    api = sockets.enter_context(reserve(seat.host, seat.port))
+    host, port = address_of(api)
+    control = None
+    if seat.control_port is not None:
+        control = sockets.enter_context(reserve(host, seat.control_port, "--control-port"))
+    address = peer_address(host, seat.interface)
+    machine = this_machine(workers.ranks_per_node, address)
+
+    def plan(leader: str) -> Launch:
+        place = Place(seat.rank, leader if workers.nodes > 1 else "")
+        return launch(spec, role, host=host, port=port, machine=machine, place=place)
+
+    plan(address)  # whatever it refuses, it refuses before other nodes wait for this one
+    stall_seconds = watch.stall_seconds()
+    preflight(spec, {role: {}})
+    warn_without_secret(address if ipaddress.ip_address(host).is_loopback else host)
+    if os.environ.get("VLLM_API_KEY"):
+        report.complain("warning", "workers ignore VLLM_API_KEY: only the router checks clients' keys")
+
+    sizes = (workers.nodes, workers.tensor_parallel, workers.data_parallel, workers.expert_parallel)
+    terms = Terms(role, *sizes, workers.executor, port, seat.leader)
+    node = Node(
+        seat.rank,
+        terms,
+        seat.drain_seconds or 0,
+        lambda leader: running(*command(plan(leader)), sys.stdout.buffer),
+    )
+    member: Leader | Follower
+    if seat.rank:
+        assert seat.control_port
+        member = Follower(node, seat.control_port)
+        report.say(f"Loading {spec.model} for {role}, as node {seat.rank} of {workers.nodes}")
+    else:
+        member = Leader(node, address, url_of(api), stall_seconds)
+        report.say(f"Loading {spec.model} for {role} at {url_of(api)}")
+    drain = None if seat.drain_seconds is None else node.leaving.set
+    run_until_stopped(_work(node, member, control), drain)
+
+
+async def _work(node: Node, member: Leader | Follower, control: socket.socket | None) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        if control:
+            url = url_of(control)
+            routes = member.routes() if isinstance(member, Leader) else []
+            await stack.enter_async_context(controlling(control, node.state, routes))
+            report.say(f"Its state: {url}/ready")
+        await member.run()

@@ -25,8 +25,8 @@ def described(file: Path | None, words: Sequence[str], fields: Mapping[str, obje
 
     spec: dict[str, Any] = {"model": words[0], "engineArgs": words[1:]}
     for path, value in given.items():
-        section, name = path.split(".")
-        spec.setdefault(section, {})[name] = value
+        section, _, name = path.rpartition(".")
+        (spec.setdefault(section, {}) if section else spec)[name] = value
     try:
         return Spec.model_validate(spec)
     except ValidationError as error:

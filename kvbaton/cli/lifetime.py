@@ -3,29 +3,43 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 import uvloop
 
-
-def run_until_stopped(main: Coroutine[Any, Any, None]) -> None:
-    """Ctrl-C, SIGTERM and SIGHUP cancel `main`, and it is left to finish its clean-up."""
-    uvloop.run(_stoppable(main))
+T = TypeVar("T")
 
 
-async def _stoppable(main: Coroutine[Any, Any, None]) -> None:
+def run_until_stopped(main: Coroutine[Any, Any, None], drain: Callable[[], None] | None = None) -> None:
+    """Ctrl-C, SIGTERM and SIGHUP cancel `main`, and it is left to finish its clean-up.
+
+    Given `drain`, the first SIGTERM calls that instead.
+    """
+    uvloop.run(_stoppable(main, drain))
+
+
+async def _stoppable(main: Coroutine[Any, Any, None], drain: Callable[[], None] | None) -> None:
     task = asyncio.create_task(main)
+
+    def stop(number: int) -> None:
+        nonlocal drain
+        if drain and number == signal.SIGTERM:
+            drain()
+            drain = None
+        elif not task.cancelling():
+            task.cancel()
+
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         numbers.append(signal.SIGHUP)
     for number in numbers:
-        asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
     with contextlib.suppress(asyncio.CancelledError):
         await task
 
 
-async def first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
+async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
     """Run them together until one returns or raises, then cancel the rest."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
@@ -34,4 +48,4 @@ async def first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    done.pop().result()
+    return next(task for task in tasks if task in done).result()

@@ -1,15 +1,38 @@
 """Everything that can be known to fail before an engine spends a minute loading."""
 
-from collections.abc import Iterable
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
 
 from kvbaton.cli.installation import check_installation
-from kvbaton.cli.model import model_config
+from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.fit import check_fit
 
 
-def preflight(spec: Spec, roles: Iterable[Role]) -> None:
+def preflight(spec: Spec, roles: Mapping[Role, Mapping[str, str]]) -> None:
+    """`roles` has the variables that each role's engines will get, beyond this process's own."""
+    if spec.accelerator not in (None, "cpu"):
+        raise KvbatonError(
+            f"accelerator is {spec.accelerator}, but this version has kernels for the CPU only: set it to cpu"
+        )
     check_installation()
-    for role in roles:
-        check_fit(spec, role, model_config(spec.model, spec.args_of(role)))
+    for role, env in roles.items():
+        with _variables(env):
+            # The hub's client reads HF_HOME and its like once, on import.
+            from kvbaton.cli.model import model_config
+
+            check_fit(spec, role, model_config(spec.model, spec.args_of(role)))
+
+
+@contextlib.contextmanager
+def _variables(env: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in env if name in os.environ}
+    os.environ.update(env)
+    try:
+        yield
+    finally:
+        for name in env:
+            del os.environ[name]
+        os.environ.update(before)

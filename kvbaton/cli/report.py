@@ -16,6 +16,8 @@ from kvbaton.protocol.probe import ProbeResult
 
 API_KEY_VARIABLE = "KVBATON_API_KEY"
 READY = "ready"
+# Kubernetes keeps the last 2048 bytes of a failed container's output, and an error must fit them whole.
+_MAX_LINE_BYTES = 1900
 
 
 def say(line: str) -> None:
@@ -25,7 +27,10 @@ def say(line: str) -> None:
 def complain(level: str, message: str) -> None:
     """Always one line, and with no control characters, whatever the message quotes."""
     line = "".join(each if each.isprintable() else " " for each in message)
-    print(f"kvbaton: {level}: {line}", file=sys.stderr, flush=True)
+    encoded = f"kvbaton: {level}: {line}".encode()
+    if len(encoded) > _MAX_LINE_BYTES:  # the cure is at the end, so the middle goes
+        encoded = encoded[: _MAX_LINE_BYTES - 305] + b" ... " + encoded[-300:]
+    print(encoded.decode(errors="ignore"), file=sys.stderr, flush=True)
 
 
 def send_log_to(handler: logging.Handler) -> None:

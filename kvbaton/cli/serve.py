@@ -3,17 +3,18 @@
 import asyncio
 import contextlib
 import logging
+import os
 import secrets
 import socket
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import aiohttp
 import msgspec
 
-from kvbaton.cli import report
+from kvbaton.cli import local, report, watch
 from kvbaton.cli.addresses import LOOPBACK, address_of, reserve, url_of
 from kvbaton.cli.engine import command
 from kvbaton.cli.lifetime import first_of, run_until_stopped
@@ -29,7 +30,6 @@ from kvbaton.router.server import serving
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.launch import Launch, launch
 
-_ROLES: tuple[Role, ...] = ("prefill", "decode")
 _POLL_SECONDS = 0.25
 _DYING_SECONDS = 20.0  # from a fault in an engine until the last of its processes is gone
 
@@ -40,25 +40,34 @@ class _Engine:
     role: Role
     url: str
     launch: Launch
+    stall_seconds: int
 
 
 def serve(spec: Spec, *, host: str, port: int, api_key: str | None) -> None:
     with contextlib.ExitStack() as sockets:
         front = sockets.enter_context(reserve(host, port))
         front.listen()  # claims the port now, so that a second `serve` is refused at once
-        engines = _plan(spec, sockets)
-        preflight(spec, _ROLES)
+        local.check_front_door(spec, address_of(front)[0], api_key)
+        spec = local.without_cluster(spec)
+        for role in spec.roles:
+            spec = local.on_one_node(spec, role)
+        envs = {role: local.environment(spec, role) for role in spec.roles}
+        engines = _plan(spec, envs, sockets)
+        preflight(spec, envs)
         run_until_stopped(_supervise(spec, engines, front, api_key))
 
 
-def _plan(spec: Spec, sockets: contextlib.ExitStack) -> list[_Engine]:
-    machine = this_machine(sum(each.replicas * each.tensor_parallel for each in (spec.prefill, spec.decode)))
+def _plan(spec: Spec, envs: Mapping[Role, Mapping[str, str]], sockets: contextlib.ExitStack) -> list[_Engine]:
+    ranks = sum(each.replicas * each.ranks for each in map(spec.workers, spec.roles))
     engines = []
-    for role in _ROLES:
+    for role, env in envs.items():
+        machine = this_machine(ranks, env={**os.environ, **env})
+        stall_seconds = watch.stall_seconds({**os.environ, **env})
         for index in range(spec.workers(role).replicas):
             bound = sockets.enter_context(reserve(LOOPBACK, 0))
             plan = launch(spec, role, host=LOOPBACK, port=address_of(bound)[1], machine=machine)
-            engines.append(_Engine(f"{role}-{index}", role, url_of(bound), plan))
+            plan = replace(plan, env={**env, **plan.env})
+            engines.append(_Engine(f"{role}-{index}", role, url_of(bound), plan, stall_seconds))
     return engines
 
 
@@ -92,12 +101,16 @@ async def _supervise(spec: Spec, engines: list[_Engine], front: socket.socket, a
         await stack.enter_async_context(serving(config, front))
         await first_of(
             _open(url, config, workers, folder),
-            *(_watch(name, worker, logs[name]) for name, worker in workers.items()),
+            *(_watch(engine, workers[engine.id], logs[engine.id]) for engine in engines),
         )
 
 
-async def _watch(name: str, worker: Worker, log: Path) -> None:
-    raise KvbatonError(f"{name} stopped: {await worker.ended()} (its log: {log})")
+async def _watch(engine: _Engine, worker: Worker, log: Path) -> None:
+    async def stuck() -> str:
+        await watch.until_up(engine.url)
+        return await watch.until_stuck(engine.url, engine.role, engine.stall_seconds)
+
+    raise KvbatonError(f"{engine.id} stopped: {await first_of(worker.ended(), stuck())} (its log: {log})")
 
 
 async def _open(url: str, config: RouterConfig, workers: Mapping[str, Worker], logs: Path) -> None:
@@ -138,6 +151,8 @@ async def _wait_until_ready(router: aiohttp.ClientSession, workers: Mapping[str,
 
 def _covering_pairs(prefill: int, decode: int) -> Sequence[tuple[str, str]]:
     """The fewest pairs in which every worker takes part."""
+    if not prefill:
+        return []
     return [(f"prefill-{n % prefill}", f"decode-{n % decode}") for n in range(max(prefill, decode))]
 
 

@@ -40,15 +40,21 @@ class Worker:
         assert self._process.stdout
         unfinished = b""
         while chunk := await self._process.stdout.read(65536):
-            # Keep reading when the disk is full or the terminal is gone, or the engine would block.
-            with contextlib.suppress(OSError):
-                self._log.write(chunk)
-                self._log.flush()
+            self._write(chunk)
             *lines, unfinished = (unfinished[-_MAX_LINE_BYTES:] + chunk).split(b"\n")
             for line in lines:
                 text = line[:_MAX_LINE_BYTES].decode(errors="replace")
                 self._lines.append((time.monotonic(), text))
                 self.stage = engine_log.next_stage(self.stage, text)
+        if unfinished:  # as a progress bar is; our own last line must start a line
+            self._lines.append((time.monotonic(), unfinished.decode(errors="replace")))
+            self._write(b"\n")
+
+    def _write(self, data: bytes) -> None:
+        # Keep reading when the disk is full or the terminal is gone, or the engine would block.
+        with contextlib.suppress(OSError):
+            self._log.write(data)
+            self._log.flush()
 
 
 @contextlib.asynccontextmanager
@@ -66,4 +72,8 @@ async def running(argv: Sequence[str], env: Mapping[str, str], log: BinaryIO) ->
         yield worker
     finally:
         worker.stop()
-        await worker.ended()
+        try:
+            await worker.ended()
+        except asyncio.CancelledError:  # told to stop while stopping, which cannot go any faster
+            await worker.ended()
+            raise

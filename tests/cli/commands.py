@@ -8,6 +8,7 @@ import sys
 import time
 import uuid
 
+import httpx
 import psutil
 
 
@@ -57,6 +58,25 @@ class Command:
         assert len(self.err.splitlines()) == 1, self.err
         assert self.err.startswith("kvbaton: error: ")
         return self.err
+
+    def last_error(self, seconds=90):
+        """The same, where warnings may come first."""
+        assert self.process.wait(seconds) > 0
+        *earlier, line = self.err.splitlines()
+        assert all(each.startswith("kvbaton: warning: ") for each in earlier), self.err
+        assert line.startswith("kvbaton: error: ")
+        return line
+
+    def state(self):
+        """What a worker's control port says, having checked that its probes agree."""
+        url = self.expect(r"^Its state: (\S+)/ready")[1]
+        assert httpx.get(f"{url}/health").status_code == 200
+        answer = httpx.get(f"{url}/ready")
+        assert answer.status_code == (200 if answer.json()["state"] == "ready" else 503)
+        return answer.json()["state"]
+
+    def reach(self, state, seconds=90):
+        eventually(lambda: self.state() == state, seconds)
 
     def processes(self):
         """Its descendants are known by their environment, so orphans count too."""

@@ -39,20 +39,26 @@ class StandIns:
 
     def __init__(self, folder):
         self._folder = folder
-        package = folder / "vllm/entrypoints/launchers/api_server"
-        package.mkdir(parents=True)
+        for module in ("launchers/api_server/entry.py", "cli/serve.py"):  # a leader's, and a follower's
+            path = folder / "vllm/entrypoints" / module
+            path.parent.mkdir(parents=True)
+            shutil.copy(Path(__file__).with_name("stand_in.py"), path)
         (folder / "vllm/__init__.py").touch()
-        shutil.copy(Path(__file__).with_name("stand_in.py"), package / "entry.py")
 
     def env(self, **script):
         script = json.dumps({"folder": str(self._folder), **script})
         return {"PYTHONPATH": str(self._folder), "STAND_IN_SCRIPT": script}
 
+    def report(self, metrics):
+        """Set what all of them say at /metrics. A value may be "rising", or None for one that is absent."""
+        (self._folder / "load.part").write_text(json.dumps(metrics))
+        (self._folder / "load.part").rename(self._folder / "load.json")
+
     def started(self, count=0):
         """The pid, role, argv and env of each, once there are `count`. Decode comes first."""
         eventually(lambda: len(list(self._folder.glob("*.engine"))) >= count)
         records = [json.loads(path.read_text()) for path in self._folder.glob("*.engine")]
-        return sorted(records, key=lambda record: record["role"])
+        return sorted(records, key=lambda record: (record["role"], record["host"]))
 
 
 @pytest.fixture

@@ -1,16 +1,19 @@
 """Takes the place of vLLM's server, with a child and a grandchild as a real engine has.
 
 STAND_IN_SCRIPT is JSON. It may tell a role to load for ever, garble the cache, crash at start, or choke on
-its first request.
+its first request. What it says of its load comes from the file `load.json`, if there is one.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -23,6 +26,7 @@ from kvbaton.protocol.transfer import Receipt
 parser = argparse.ArgumentParser()
 for flag in ("--host", "--port", "--served-model-name", "--kv-transfer-config"):
     parser.add_argument(flag)
+parser.add_argument("--headless", action="store_true")
 args, _ = parser.parse_known_args()
 role = "prefill" if "kv_producer" in args.kv_transfer_config else "decode"
 script = json.loads(os.environ["STAND_IN_SCRIPT"])
@@ -34,6 +38,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/health":
             self.answer({}, 503 if dying.is_set() else 200)
+        elif self.path == "/metrics":
+            self.answer(metrics())
         elif self.path == "/v1/models":
             self.answer({"data": [{"id": args.served_model_name}]})
         elif self.headers[SECRET_HEADER] != secret_proof(deployment_secret()):
@@ -67,7 +73,7 @@ class Handler(BaseHTTPRequestHandler):
             self.answer({"choices": [{"text": f"from {self.path}", "logprobs": {"top_logprobs": [top]}}]})
 
     def answer(self, value, status=200):
-        body = msgspec.json.encode(value)
+        body = value.encode() if isinstance(value, str) else msgspec.json.encode(value)
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
@@ -78,22 +84,36 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def metrics():
+    load = {"kvbaton_transfers_open": 0, "vllm:generation_tokens_total": 0}
+    with contextlib.suppress(FileNotFoundError):
+        load |= json.loads((folder / "load.json").read_text())
+    values = {name: time.time() if value == "rising" else value for name, value in load.items()}
+    return "".join(f'{name}{{engine="0"}} {value}\n' for name, value in values.items() if value is not None)
+
+
+def lose_peer(*_):
+    sys.exit("RuntimeError: [pair.cc:547] Connection closed by peer [127.0.0.1]:1")
+
+
 def crash(*_):
     print("RuntimeError: Engine core initialization failed. See root cause above.")
     sys.exit("kvbaton.errors.KvbatonError: the [bold] cache is odd: mend it")
 
 
 signal.signal(signal.SIGUSR1, crash)
+signal.signal(signal.SIGUSR2, lose_peer)
 deaf = "trap '' TERM; " if script.get("deaf") else ""
 family = subprocess.Popen(["sh", "-c", f"{deaf}sleep 300 & echo; wait"], stdout=subprocess.PIPE)
 family.stdout.readline()
-record = {"pid": os.getpid(), "role": role, "argv": sys.argv[1:], "env": dict(os.environ)}
-(folder / f"{args.port}.part").write_text(json.dumps(record))
-(folder / f"{args.port}.part").rename(folder / f"{args.port}.engine")
+record = {"pid": os.getpid(), "role": role, "host": args.host, "argv": sys.argv[1:], "env": dict(os.environ)}
+(folder / f"{os.getpid()}.part").write_text(json.dumps(record))
+(folder / f"{os.getpid()}.part").rename(folder / f"{os.getpid()}.engine")
 print("INFO 01-01 00:00:00 [runner.py:1] Starting to load model")
 
 if script.get(role) == "crash":
     crash()
-if script.get(role) == "load":
+if script.get(role) == "load" or args.headless:
     family.wait()
+ThreadingHTTPServer.address_family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
 ThreadingHTTPServer((args.host, int(args.port)), Handler).serve_forever()

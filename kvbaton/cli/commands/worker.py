@@ -1,15 +1,24 @@
 """`kvbaton prefill` and `kvbaton decode`."""
 
+import ipaddress
+import os
+import re
 from typing import Annotated
 
 import typer
 from typer import Option
 
+from kvbaton.cli import local
 from kvbaton.cli.addresses import LOOPBACK
 from kvbaton.cli.commands.options import File, Port, Words
 from kvbaton.cli.description import described
+from kvbaton.errors import KvbatonError
+from kvbaton.protocol.cluster import ENGINE_PORTS
 from kvbaton.protocol.descriptor import Role
-from kvbaton.spec.deployment import Transport
+from kvbaton.spec.deployment import Accelerator, Executor, Transport
+
+_GROUP = "An engine on several nodes"
+_SUPERVISED = "Under Kubernetes or another supervisor"
 
 
 def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
@@ -22,15 +31,106 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
         words: Words = None,
         file: File = None,
         tp: Annotated[int | None, Option(metavar="T", help="The TP size.", show_default="1")] = None,
+        dp: Annotated[int | None, Option(metavar="D", help="The DP size.", show_default="1")] = None,
+        expert_parallel: Annotated[
+            bool, Option("--expert-parallel", help="Spread an MoE model's experts over all ranks.")
+        ] = False,
+        executor: Annotated[
+            Executor | None, Option(help="What starts the ranks.", show_default="native")
+        ] = None,
+        accelerator: Annotated[
+            Accelerator | None, Option(help="What they run on.", show_default="cpu")
+        ] = None,
         transport: Annotated[
             Transport | None, Option(help="What Mooncake uses.", show_default="auto")
         ] = None,
         host: Annotated[
-            str, Option(help="The address to listen on. With 0.0.0.0, set VLLM_HOST_IP to the one to dial.")
+            str, Option(help="The address to listen on. With 0.0.0.0, give --interface or set VLLM_HOST_IP.")
         ] = LOOPBACK,
         port: Port = default_port,
+        interface: Annotated[
+            str | None,
+            Option(metavar="NAME", help="For the hand-over and collectives.", show_default="that of --host"),
+        ] = None,
+        nodes: Annotated[
+            int | None, Option(metavar="N", help="How many nodes.", show_default="1", rich_help_panel=_GROUP)
+        ] = None,
+        node_rank: Annotated[
+            int, Option(min=0, metavar="R", help="Which one this is; 0 leads.", rich_help_panel=_GROUP)
+        ] = 0,
+        leader: Annotated[
+            str | None,
+            Option(metavar="NAME", help="Node 0's name or address, on every node.", rich_help_panel=_GROUP),
+        ] = None,
+        control_port: Annotated[
+            int | None,
+            Option(
+                min=0,
+                max=65535,
+                metavar="PORT",
+                help="Serves /health and /ready.",
+                show_default="none; --port + 1 with several nodes",
+                rich_help_panel=_SUPERVISED,
+            ),
+        ] = None,
+        drain_seconds: Annotated[
+            int | None,
+            Option(
+                min=0,
+                max=86400,
+                metavar="S",
+                help="On SIGTERM, finish requests and hand-overs for up to this long.",
+                show_default="stop at once",
+                rich_help_panel=_SUPERVISED,
+            ),
+        ] = None,
     ) -> None:
-        spec = described(file, words or [], {f"{role}.tensorParallel": tp, "kvTransfer.transport": transport})
-        from kvbaton.cli.alone import run_worker
+        fields = {
+            f"{role}.tensorParallel": tp,
+            f"{role}.dataParallel": dp,
+            f"{role}.expertParallel": expert_parallel or None,
+            f"{role}.nodes": nodes,
+            f"{role}.executor": executor,
+            "accelerator": accelerator,
+            "kvTransfer.transport": transport,
+        }
+        spec = described(file, words or [], fields)
+        os.environ.update(local.environment(spec, role))
+        spec = local.without_cluster(spec)
+        if file and leader is None and not node_rank:
+            spec = local.on_one_node(spec, role)
+        if (nodes := spec.workers(role).nodes) > 1 and control_port is None:
+            control_port = port + 1
+        _check_place(nodes, node_rank, leader)
+        _check_ports(port, control_port, spans_nodes=nodes > 1)
+        from kvbaton.cli.alone import Seat, run_worker
 
-        run_worker(spec, role, host=host, port=port)
+        run_worker(
+            spec, role, Seat(host, port, control_port, interface, node_rank, leader or "", drain_seconds)
+        )
+
+
+def _check_place(nodes: int, rank: int, leader: str | None) -> None:
+    if rank >= nodes:
+        raise KvbatonError(f"--node-rank is {rank} and --nodes is {nodes}: ranks count from 0 to below that")
+    if nodes == 1:
+        if leader is not None:
+            raise KvbatonError("--leader is for an engine on several nodes: give --nodes too, or drop it")
+    elif leader is None:
+        raise KvbatonError(f"--nodes is {nodes}: give every node --leader, the name or address of node 0")
+    elif not re.fullmatch(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", leader, re.ASCII):
+        try:
+            ipaddress.ip_address(leader)
+        except ValueError:
+            raise KvbatonError(
+                f"--leader is {leader!r}: give a host's name or address, with no port"
+            ) from None
+
+
+def _check_ports(port: int, control_port: int | None, *, spans_nodes: bool) -> None:
+    if spans_nodes and not (port and control_port):
+        raise KvbatonError("nodes cannot find each other on port 0: give all the same --port")
+    if port and control_port == port:
+        raise KvbatonError(f"--control-port is {port}, as is --port: give it another, such as {port + 1}")
+    if spans_nodes and port + ENGINE_PORTS > 65536:
+        raise KvbatonError(f"an engine takes {ENGINE_PORTS} ports from --port {port} up: give a lower one")

@@ -1,0 +1,67 @@
+"""What a resource that was written for a cluster means on this machine."""
+
+import ipaddress
+import os
+from pathlib import Path
+
+from kvbaton.cli import report
+from kvbaton.errors import KvbatonError
+from kvbaton.protocol.descriptor import Role
+from kvbaton.spec.deployment import Spec
+from kvbaton.spec.pods import Network, Weights
+
+
+def without_cluster(spec: Spec) -> Spec:
+    """Weights come from the folder that pods would mount, if this machine has it, under the same name."""
+    spec = spec.model_copy(update={"network": Network()})  # it names the interface of a cluster's nodes
+    weights = spec.weights
+    if weights.token_secret and not os.environ.get("HF_TOKEN"):
+        _warn("weights.tokenSecret names a Secret, which only a cluster has: set HF_TOKEN in its place")
+    if not weights.on_volume:
+        return spec
+    folder = Path(weights.host_path, weights.sub_path or "") if weights.host_path else None
+    update: dict[str, object] = {"weights": Weights()}
+    if folder and os.path.isdir(folder):
+        update |= {"model": str(folder), "served_name": spec.served_name or spec.model}
+    else:
+        place = f"the folder {folder}" if folder else f"the claim {weights.persistent_volume_claim}"
+        _warn(f"{place} is not on this machine, so the weights come from {spec.model}")
+    return spec.model_copy(update=update)
+
+
+def on_one_node(spec: Spec, role: Role) -> Spec:
+    workers = spec.workers(role)
+    if workers.nodes == 1:
+        return spec
+    _warn(f"{role}.nodes is {workers.nodes}, but here each engine runs its {workers.ranks} ranks on one node")
+    return spec.model_copy(update={role: workers.model_copy(update={"nodes": 1})})
+
+
+def environment(spec: Spec, role: Role) -> dict[str, str]:
+    """To lay over the caller's own, which stands in for the cluster's Secrets and ConfigMaps."""
+    env = {}
+    for variable in spec.env_of(role):
+        if variable.value_from is None:
+            env[variable.name] = variable.value or ""
+            if "\0" in env[variable.name]:
+                raise KvbatonError(f"the value of {variable.name} holds a NUL character: remove it")
+        elif variable.name not in os.environ:
+            _warn(
+                f"{role} runs without {variable.name}, whose valueFrom needs a cluster: set it in your shell"
+            )
+    return env
+
+
+def check_front_door(spec: Spec, address: str, api_key: str | None) -> None:
+    """A file that asks for a key must never open the router to the network without one."""
+    if not spec.api_key_secret or api_key:
+        return
+    fault = "apiKeySecret names a Secret, which only a cluster has"
+    cure = f"set {report.API_KEY_VARIABLE} or give --api-key"
+    if not ipaddress.ip_address(address).is_loopback:
+        raise KvbatonError(f"{fault}, and {address} would be open to anyone: {cure}")
+    _warn(f"{fault}, so the router checks no key: {cure}")
+
+
+def _warn(message: str) -> None:
+    report.complain("warning", message)

@@ -1,0 +1,75 @@
+"""Watching an engine through its own server: until it is up, until it is stuck, and until it is drained."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Mapping
+
+import aiohttp
+
+from kvbaton.cli import report
+from kvbaton.cli.activity import Activity, Progress, activity_of
+from kvbaton.errors import KvbatonError
+from kvbaton.protocol.cluster import SETTLE_SECONDS
+from kvbaton.protocol.descriptor import Role
+
+STALL_VARIABLE = "KVBATON_STALL_SECONDS"
+# Twice a lease's maximum age, which is the longest that a sound prefill engine waits for free blocks.
+_STALL_SECONDS = 600
+
+_EAGER_SECONDS = 0.5
+_ROUTINE_SECONDS = 5.0
+_PATIENCE_SECONDS = 30.0
+
+
+def stall_seconds(env: Mapping[str, str] = os.environ) -> int:
+    text = env.get(STALL_VARIABLE) or str(_STALL_SECONDS)
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise KvbatonError(f"{STALL_VARIABLE} is {text!r}: set it to a whole number above 0, or unset it")
+    return int(text)
+
+
+async def until_up(url: str) -> None:
+    while await _read(url) is None:
+        await asyncio.sleep(_EAGER_SECONDS)
+
+
+async def until_stuck(url: str, role: Role, limit: float) -> str:
+    """For an engine that is up. Returns the cause."""
+    progress, pause = Progress(role, limit), min(_ROUTINE_SECONDS, limit / 4)
+    while True:
+        began = time.monotonic()
+        await asyncio.sleep(pause)
+        activity = await _read(url)
+        # Any longer, and it was this process that stood still, as in a frozen container.
+        elapsed = min(time.monotonic() - began, pause + _PATIENCE_SECONDS)
+        if fault := progress.fault(activity, elapsed):
+            return f"{fault} (raise {STALL_VARIABLE} if one step can take that long)"
+
+
+async def drain(url: str, seconds: float) -> None:
+    """Returns when the engine has nothing left to do, or after `seconds`."""
+    activity, quiet, settled = None, 0, time.monotonic() + SETTLE_SECONDS
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            # One reading is not one instant: a request can become a lease between two of its gauges.
+            while quiet < 2 or time.monotonic() < settled:
+                await asyncio.sleep(_EAGER_SECONDS)
+                activity = await _read(url)
+                quiet = quiet + 1 if activity and activity.idle else 0
+    if activity and not activity.idle:
+        report.complain(
+            "warning",
+            f"the drain ended after {seconds:g} s with {activity.requests} requests and "
+            f"{activity.transfers} hand-overs open: raise drainSeconds (--drain-seconds) to let them finish",
+        )
+
+
+async def _read(url: str) -> Activity | None:
+    timeout = aiohttp.ClientTimeout(_PATIENCE_SECONDS)
+    try:
+        async with aiohttp.request("GET", f"{url}/metrics", timeout=timeout, raise_for_status=True) as answer:
+            return activity_of(await answer.text())
+    except (aiohttp.ClientError, TimeoutError):
+        return None

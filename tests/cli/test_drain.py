@@ -1,0 +1,84 @@
+"""One worker as a pod runs it: its probes, its drain, and its watch on the engine's progress."""
+
+import os
+import signal
+import time
+
+import httpx
+import pytest
+
+from kvbaton.protocol.cluster import SETTLE_SECONDS
+
+BUSY = {"kvbaton_requests_open": 1, "kvbaton_requests_unfinished": 1, "vllm:num_requests_running": 1}
+
+
+@pytest.fixture
+def worker(kvbaton, stand_ins, model):
+    def start(*flags, doing="serve", **env):
+        env |= stand_ins.env(decode=doing)
+        started = kvbaton("decode", model, "--port", 0, "--control-port", 0, *flags, **env)
+        started.reach("ready" if doing == "serve" else "loading")
+        return started
+
+    return start
+
+
+def test_a_drain_leaves_rotation_at_once_and_outlasts_the_work(worker, stand_ins):
+    decode = worker("--drain-seconds", 120)
+    url = decode.expect(r" at (http://\S+)")[1]
+    decode.process.terminate()
+    decode.reach("draining", SETTLE_SECONDS - 1)
+    time.sleep(2)  # it is idle, yet a router that has not heard may still send this:
+    stand_ins.report({"kvbaton_requests_open": 1})
+    time.sleep(SETTLE_SECONDS)
+    stand_ins.report({"kvbaton_transfers_open": 1})
+    time.sleep(1.5)
+    assert httpx.get(f"{url}/health").is_success
+
+    stand_ins.report({})
+    assert decode.process.wait(30) == 0
+    assert not decode.processes()
+    assert not decode.err
+
+
+def test_a_drain_ends_on_time_and_says_what_it_cut_off(worker, stand_ins):
+    stand_ins.report(BUSY)
+    decode = worker("--drain-seconds", 1)
+    decode.process.terminate()
+    assert decode.process.wait(30) == 0
+    assert "the drain ended after 1 s with 1 requests and 0 hand-overs open" in decode.err
+
+
+@pytest.mark.parametrize(
+    ("doing", "signals"),
+    [("serve", [signal.SIGINT]), ("serve", [signal.SIGTERM] * 2), ("load", [signal.SIGTERM])],
+)
+def test_ctrl_c_a_second_signal_and_a_worker_that_is_loading_wait_for_nothing(
+    worker, stand_ins, doing, signals
+):
+    stand_ins.report(BUSY)
+    decode = worker("--drain-seconds", 600, doing=doing)
+    for number in signals[:-1]:
+        decode.process.send_signal(number)
+        decode.reach("draining")
+    decode.process.send_signal(signals[-1])
+    assert decode.process.wait(30) == 0
+    assert not decode.processes()
+
+
+def test_an_engine_that_dies_in_a_drain_is_a_failure(worker, stand_ins):
+    decode = worker("--drain-seconds", 600)
+    decode.process.terminate()
+    decode.reach("draining")
+    os.kill(stand_ins.started(1)[0]["pid"], signal.SIGUSR1)
+    assert "decode stopped: the [bold] cache is odd" in decode.error()
+
+
+def test_an_engine_that_stops_making_progress_is_stopped(worker, stand_ins):
+    stand_ins.report(BUSY | {"vllm:generation_tokens_total": "rising"})
+    decode = worker(KVBATON_STALL_SECONDS="1")
+    time.sleep(2)
+    assert decode.state() == "ready"
+    stand_ins.report(BUSY)
+    assert "decode stopped: it had requests to run but made no progress for 1 s" in decode.error()
+    assert not decode.processes()
