@@ -1,4 +1,4 @@
-# Three prefill ranks hand over to either of two decode engines of one rank. It shows every field.
+# Three prefill ranks hand over to either of two decode engines of one rank.
 apiVersion: kvbaton.io/v1alpha1
 kind: ModelDeployment
 metadata:
