@@ -1,14 +1,16 @@
 """The spec that a command line describes: by a file, or by flags, but never by both."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from kvbaton.errors import KvbatonError
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.manifest import MAX_BYTES, explain, parse_manifest
+
+T = TypeVar("T")
 
 
 def described(file: Path | None, words: Sequence[str], fields: Mapping[str, object]) -> Spec:
@@ -19,7 +21,7 @@ def described(file: Path | None, words: Sequence[str], fields: Mapping[str, obje
         if words or given:
             field = next(iter(given)) if given else "model" if has_model else "engineArgs"
             raise KvbatonError(f"-f describes the whole deployment: set spec.{field} in {file}, or drop -f")
-        return _read(file)
+        return read(file, parse_manifest)
     if not has_model:
         raise KvbatonError("no model given: name one, such as HuggingFaceTB/SmolLM2-135M-Instruct, or use -f")
 
@@ -33,10 +35,10 @@ def described(file: Path | None, words: Sequence[str], fields: Mapping[str, obje
         raise KvbatonError(explain(error, Spec).removeprefix("engineArgs: ")) from None
 
 
-def _read(file: Path) -> Spec:
+def read(file: Path, parse: Callable[[bytes], T]) -> T:
     try:
         with file.open("rb") as stream:
-            return parse_manifest(stream.read(MAX_BYTES + 1))
+            return parse(stream.read(MAX_BYTES + 1))
     except OSError as error:
         raise KvbatonError(f"cannot read {file} ({error.strerror}): give -f a YAML file") from None
     except KvbatonError as error:

@@ -23,11 +23,15 @@ def command(launch: Launch) -> tuple[list[str], dict[str, str]]:
         startup = str(Path(__file__).with_name("startup"))
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, env.get("PYTHONPATH")]))
         env["KVBATON_HIDDEN_MODULES"] = " ".join(hidden)
-    argv = [sys.executable, "-m", _FOLLOWER if "--headless" in launch.argv else _SERVER, *launch.argv]
+    return arguments(launch, sys.executable), env
+
+
+def arguments(launch: Launch, python: str) -> list[str]:
+    argv = [python, "-m", _FOLLOWER if "--headless" in launch.argv else _SERVER, *launch.argv]
     if node := launch.ray:
-        wrapper = [sys.executable, "-m", _RAY_NODE, json.dumps(dataclasses.asdict(node))]
+        wrapper = [python, "-m", _RAY_NODE, json.dumps(dataclasses.asdict(node))]
         argv = [*wrapper, *argv] if node.is_head else wrapper
-    return argv, env
+    return argv
 
 
 def _mismatched_companions() -> list[str]:

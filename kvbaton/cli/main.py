@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from kvbaton.cli.commands.operator import operator
+from kvbaton.cli.commands.render import render
 from kvbaton.cli.commands.router import router
 from kvbaton.cli.commands.serve import serve
 from kvbaton.cli.commands.worker import add_worker_command
@@ -21,6 +23,8 @@ app.command()(serve)
 add_worker_command(app, "prefill", 8100)
 add_worker_command(app, "decode", 8200)
 app.command()(router)
+app.command()(operator)
+app.command()(render)
 
 
 def main() -> None:

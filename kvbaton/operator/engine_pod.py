@@ -1,0 +1,142 @@
+"""An engine's pod: its command, devices, volumes and variables."""
+
+import math
+
+from kvbaton.operator import containers
+from kvbaton.operator.containers import POD_IP, from_field, from_secret, http_probe, literal
+from kvbaton.operator.names import Object, Owner
+from kvbaton.protocol.cluster import ENGINE_PORT_NAME, ENGINE_PORTS, HEALTH_PATH, POD_INDEX, READY_PATH
+from kvbaton.protocol.descriptor import Role
+from kvbaton.spec.deployment import Spec
+from kvbaton.spec.devices import device_env
+from kvbaton.spec.flags import has_flag
+
+CONTAINER = "engine"
+
+_NODE_RANK = "KVBATON_NODE_RANK"
+_WEIGHTS_PATH = "/models"
+_CACHE_PATH = "/cache"
+_STARTUP_PERIOD = 2
+
+# The node's driver, and the NPUs' addresses for HCCL. With a type, a missing one is reported and not made.
+_ASCEND_PATHS = {
+    "ascend-driver": ("/usr/local/Ascend/driver", "Directory"),
+    "ascend-dcmi": ("/usr/local/dcmi", "Directory"),
+    "ascend-smi": ("/usr/local/bin/npu-smi", "File"),
+    "ascend-install": ("/etc/ascend_install.info", "File"),
+    "ascend-hccn": ("/etc/hccn.conf", "File"),
+}
+
+
+def as_in_pod(spec: Spec, role: Role) -> Spec:
+    """A pod is given a model and flags, so its weights' place and its served name become those."""
+    model = _WEIGHTS_PATH if spec.weights.on_volume else spec.model
+    name, flags = spec.served_name or spec.model, spec.args_of(role)
+    if name != model and not has_flag(flags, "--served-model-name"):
+        flags = ("--served-model-name", name, *flags)
+    own = spec.workers(role).model_copy(update={"engine_args": ()})
+    return spec.model_copy(update={"model": model, "served_name": None, "engine_args": flags, role: own})
+
+
+def engine_pod(owner: Owner, spec: Spec, role: Role, *, group: str, port: int, metadata: Object) -> Object:
+    """`spec` is a revision's, in which the image and the accelerator are settled."""
+    workers, device = spec.workers(role), _device(spec)
+    volumes, mounts = _volumes(spec)
+    # Declared, a host's ports keep the scheduler from placing two engines that want the same ones together.
+    others = range(port + 2, port + ENGINE_PORTS) if spec.network.host else ()
+    cpu = {"cpu": f"{250 * workers.ranks_per_node}m", "memory": f"{2 * workers.ranks_per_node}Gi"}
+    container = {
+        "name": CONTAINER,
+        "image": spec.image,
+        "args": _args(owner, as_in_pod(spec, role), role, group, port),
+        "env": _env(owner, spec, role),
+        "ports": [
+            {"name": ENGINE_PORT_NAME, "containerPort": port},
+            {"name": "control", "containerPort": port + 1},
+            *({"containerPort": other} for other in others),
+        ],
+        "resources": containers.amounts(
+            spec.resources_of(role),
+            requests={} if device else cpu,
+            limits={device: str(workers.ranks_per_node)} if device else {},
+        ),
+        "volumeMounts": mounts,
+        "startupProbe": http_probe(
+            READY_PATH, period=_STARTUP_PERIOD, failures=math.ceil(spec.startup_seconds / _STARTUP_PERIOD)
+        ),
+        "readinessProbe": http_probe(READY_PATH, period=2, failures=3),
+        "livenessProbe": http_probe(HEALTH_PATH, period=10, failures=6),
+    }
+    if spec.kv_transfer.transport == "rdma":
+        container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}  # to pin the unified buffer
+    pod: Object = {"automountServiceAccountToken": False, "volumes": volumes}
+    if device:
+        pod["tolerations"] = [{"key": device, "operator": "Exists", "effect": "NoSchedule"}]
+    if spec.network.host:
+        pod |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
+    if spec.scheduling.gang == "volcano":
+        pod["schedulerName"] = "volcano"
+        metadata = metadata | {"annotations": {"scheduling.k8s.io/group-name": group}}
+    return containers.pod_template(spec, container, pod, metadata, (spec.pod_template, workers.pod_template))
+
+
+def _device(spec: Spec) -> str | None:
+    return {"ascend": spec.ascend.resource_name, "cuda": "nvidia.com/gpu"}.get(spec.accelerator or "")
+
+
+def _args(owner: Owner, spec: Spec, role: Role, group: str, port: int) -> list[str]:
+    """A resource keeps its image when the operator is upgraded, so a new flag may be passed only if set."""
+    workers = spec.workers(role)
+    leader = f"{group}-0.{owner.engines_service}.{owner.namespace}.svc"
+    place = ("--node-rank", f"$({_NODE_RANK})", "--leader", leader)
+    return [
+        *(role, literal(spec.model)),
+        *("--tp", str(workers.tensor_parallel), "--dp", str(workers.data_parallel)),
+        *(["--expert-parallel"] if workers.expert_parallel else []),
+        *("--nodes", str(workers.nodes), *(place if workers.nodes > 1 else ())),
+        *("--executor", workers.executor),
+        *("--accelerator", str(spec.accelerator), "--transport", spec.kv_transfer.transport),
+        *(("--interface", spec.network.interface) if spec.network.interface else ()),
+        *("--host", f"$({POD_IP})", "--port", str(port), "--control-port", str(port + 1)),
+        *("--drain-seconds", str(spec.drain_seconds)),
+        *("--", *map(literal, spec.engine_args)),
+    ]
+
+
+def _env(owner: Owner, spec: Spec, role: Role) -> list[Object]:
+    defaults = {"HF_HOME": f"{_CACHE_PATH}/huggingface", **device_env(spec)}
+    env = containers.own_env(owner) + [{"name": name, "value": value} for name, value in defaults.items()]
+    if spec.workers(role).nodes > 1:
+        env.append(from_field(_NODE_RANK, f"metadata.labels['{POD_INDEX}']"))
+    if token := spec.weights.token_secret:
+        env.append(from_secret("HF_TOKEN", token.name, token.key))
+    for each in spec.env_of(role):
+        source = {"valueFrom": each.value_from} if each.value_from else {"value": literal(each.value or "")}
+        env.append({"name": each.name, **source})
+    return list({variable["name"]: variable for variable in env}.values())
+
+
+def _volumes(spec: Spec) -> tuple[list[Object], list[Object]]:
+    """The pod's volumes, and the container's mounts."""
+    found: dict[str, tuple[Object, Object]] = {
+        "shm": (
+            {"emptyDir": {"medium": "Memory", "sizeLimit": spec.shared_memory}},
+            {"mountPath": "/dev/shm"},
+        ),
+        # Outlives the container, so a restarted engine does not fetch its model again.
+        "cache": ({"emptyDir": {}}, {"mountPath": _CACHE_PATH}),
+    }
+    weights = spec.weights
+    mount = {"mountPath": _WEIGHTS_PATH, "readOnly": True}
+    mount |= {"subPath": weights.sub_path} if weights.sub_path else {}
+    if claim := weights.persistent_volume_claim:
+        found["weights"] = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}, mount
+    elif weights.host_path:
+        found["weights"] = {"hostPath": {"path": weights.host_path, "type": "Directory"}}, mount
+    if spec.accelerator == "ascend":
+        for name, (path, kind) in _ASCEND_PATHS.items():
+            found[name] = {"hostPath": {"path": path, "type": kind}}, {"mountPath": path, "readOnly": True}
+    return (
+        [{"name": name, **source} for name, (source, _) in found.items()],
+        [{"name": name, **mount} for name, (_, mount) in found.items()],
+    )

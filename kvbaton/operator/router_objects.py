@@ -1,0 +1,101 @@
+"""The router's Deployment, and the rights that it needs to find its workers."""
+
+from kvbaton.operator import containers
+from kvbaton.operator.containers import POD_IP, from_secret, http_probe
+from kvbaton.operator.names import Object, Owner, digest
+from kvbaton.operator.overlay import overlay
+from kvbaton.protocol.cluster import HEALTH_PATH, READY_PATH, REVISION, ROUTER_CONTROL_PORT, ROUTER_PORT
+from kvbaton.spec.deployment import Spec
+
+ROUTER = "router"
+
+_RBAC = "rbac.authorization.k8s.io"
+_USER = 65532
+
+
+def router_name(owner: Owner) -> str:
+    return f"{owner.stem}-{ROUTER}"
+
+
+def router_rights(owner: Owner) -> list[Object]:
+    name = router_name(owner)
+    metadata = owner.metadata(name, owner.selector(ROUTER))
+    rules = [
+        {"apiGroups": [group], "resources": [resource], "verbs": ["list", "watch"]}
+        for group, resource in (("", "pods"), ("apps", "controllerrevisions"))
+    ]
+    return [
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata},
+        {"apiVersion": f"{_RBAC}/v1", "kind": "Role", "metadata": metadata, "rules": rules},
+        {
+            "apiVersion": f"{_RBAC}/v1",
+            "kind": "RoleBinding",
+            "metadata": metadata,
+            "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": name},
+            "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": owner.namespace}],
+        },
+    ]
+
+
+def router_deployment(owner: Owner, spec: Spec, image: str) -> Object:
+    """Its pods carry a revision too, which tells those that match the spec from those being replaced."""
+    template = _pod(owner, spec, image)
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": owner.metadata(router_name(owner), owner.selector(ROUTER)),
+        "spec": {
+            "replicas": spec.router.replicas,
+            "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": "25%", "maxUnavailable": 0}},
+            "revisionHistoryLimit": 0,
+            "selector": {"matchLabels": owner.selector(ROUTER)},
+            "template": overlay(template, {"metadata": {"labels": {REVISION: digest(template)}}}),
+        },
+    }
+
+
+def router_revision(deployment: Object) -> str:
+    return str(deployment["spec"]["template"]["metadata"]["labels"][REVISION])
+
+
+def _pod(owner: Owner, spec: Spec, image: str) -> Object:
+    env = containers.own_env(owner)
+    if key := spec.api_key_secret:
+        env.append(from_secret("KVBATON_API_KEY", key.name, key.key))
+    # Where Ascend's runtime is the node's default, it would otherwise look for NPUs to mount.
+    env.append({"name": "ASCEND_VISIBLE_DEVICES", "value": "void"})
+    container = {
+        "name": ROUTER,
+        "image": image,
+        "args": [
+            *(ROUTER, "--discover", owner.stem, "--namespace", owner.namespace),
+            *("--codec", spec.kv_transfer.codec, "--split", spec.router.split),
+            *("--host", f"$({POD_IP})", "--port", str(ROUTER_PORT)),
+            *("--control-port", str(ROUTER_CONTROL_PORT), "--drain-seconds", str(spec.drain_seconds)),
+        ],
+        "env": env,
+        "ports": [
+            {"name": "http", "containerPort": ROUTER_PORT},
+            {"name": "control", "containerPort": ROUTER_CONTROL_PORT},
+        ],
+        "resources": containers.amounts(spec.router.resources, {"cpu": "100m", "memory": "128Mi"}, {}),
+        "startupProbe": http_probe(HEALTH_PATH, period=1, failures=300),
+        "readinessProbe": http_probe(READY_PATH, period=2, failures=3),
+        "livenessProbe": http_probe(HEALTH_PATH, period=10, failures=6),
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+    pod = {
+        "serviceAccountName": router_name(owner),
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    metadata = {"labels": owner.labels(ROUTER)}
+    return containers.pod_template(spec, container, pod, metadata, [spec.router.pod_template])
