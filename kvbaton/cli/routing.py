@@ -36,9 +36,9 @@ async def _route(
     drain_seconds: int,
 ) -> None:
     url = url_of(front)
-    async with serving(config, front, control) as drain:
+    async with serving(config, front, control) as router:
         report.say(f"Routing at {url}/v1 until Ctrl-C. The workers' states: {url}/fleet")
         if control:
             report.say(f"Control, with no API key: {url_of(control)}/ready")
         await leaving.wait()
-        await drain(drain_seconds)
+        await router.drain(drain_seconds)

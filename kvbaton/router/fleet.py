@@ -59,9 +59,11 @@ class Fleet:
         return [worker for member in members if not member.listing.hold and (worker := member.worker())]
 
     def in_rotation(self, worker: Worker) -> bool:
-        """Whether a worker from an earlier snapshot still takes traffic."""
-        member = self._member(worker)
-        return member is not None and member.state == "ready"
+        """Whether a worker from an earlier snapshot takes traffic, and has not restarted or been replaced."""
+        member = self.members.get(worker.id)
+        if member is None or member.state != "ready":
+            return False
+        return member.listing.url == worker.url and member.descriptor == worker.descriptor
 
     def reaches_all(self) -> bool:
         """Whether every worker that may take traffic does, so that no other router could do better."""
@@ -80,8 +82,8 @@ class Fleet:
 
     def unreachable(self, worker: Worker) -> None:
         """Leave it out until it answers a poll. Having no load, it would draw every request until then."""
-        if member := self._member(worker):
-            self._lose(member, "took no connection")
+        if self.in_rotation(worker):
+            self._lose(self.members[worker.id], "took no connection")
 
     def why_no_pair(self) -> str:
         ready = {worker.descriptor.role: worker for worker in self.snapshot()}
@@ -117,13 +119,6 @@ class Fleet:
             self._reject(member, found)
         else:
             self._accept(member, found)
-
-    def _member(self, worker: Worker) -> Member | None:
-        """None once the worker has left, restarted, or been replaced under its name."""
-        member = self.members.get(worker.id)
-        if member and member.listing.url == worker.url and member.descriptor == worker.descriptor:
-            return member
-        return None
 
     async def _poll(self, member: Member) -> None:
         while True:

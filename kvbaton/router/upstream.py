@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import socket
+import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -23,6 +25,8 @@ _IDLE_SECONDS = 2.0
 _SHORT_CALL = aiohttp.ClientTimeout(total=15)
 _GENERATION = aiohttp.ClientTimeout(total=None, sock_connect=15)
 _RELEASE_GRACE_SECONDS = 1.0
+# A node that is lost closes no connection. Its kernel would answer for an engine that is merely busy.
+SILENT_HOST_SECONDS = 30
 
 _JSON, _EVENTS = "application/json", "text/event-stream"
 _RANK_HEADER = "x-data-parallel-rank"
@@ -68,7 +72,7 @@ class Upstream:
     async def __aenter__(self) -> None:
         self._session = aiohttp.ClientSession(
             # No cap: requests beyond it would queue here, where no load count or metric shows them.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_socket),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
             timeout=_GENERATION,
@@ -128,6 +132,17 @@ class Upstream:
             await self.call("DELETE", prefill.url + TRANSFERS_PATH + transfer_id)
         except WorkerError as error:
             log.info("%s %s to a release; its lease will free the blocks", prefill.id, error)
+
+
+def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """One that breaks when its host has acknowledged nothing for `SILENT_HOST_SECONDS`."""
+    sock = socket.socket(*address[:3])
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            sock.setsockopt(socket.IPPROTO_TCP, option, SILENT_HOST_SECONDS // 3)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SILENT_HOST_SECONDS * 1000)
+    return sock
 
 
 def _headers(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:

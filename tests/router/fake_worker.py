@@ -108,6 +108,10 @@ class Call:
         return self.body.get("kv_transfer_params")
 
     @property
+    def rank(self):
+        return self.request.headers.get("X-data-parallel-rank")
+
+    @property
     def chat(self):
         return "chat" in self.request.path
 
@@ -123,12 +127,14 @@ class Call:
 
 
 class FakeWorker:
-    """Answers each request with the next behaviour in `script`, and after those, normally."""
+    """Answers each request with the next behaviour in `script`, and after those, with `habit`."""
 
     def __init__(self, role, secret=SECRET, **changes):
         self.descriptor = descriptor(role, **changes)
         self.secret = secret
+        self.names = [self.descriptor.compatibility.model]  # with any aliases and adapters
         self.script = []
+        self.habit = answer
         self.calls = []
         self.released = []
         self.receipts = {}
@@ -140,7 +146,7 @@ class FakeWorker:
         self.control_hangs = False  # the descriptor and the release
         self.proceed = threading.Event()
 
-    async def start(self):
+    async def start(self, host="127.0.0.1"):
         app = web.Application(client_max_size=2**26)
         app.router.add_post("/v1/completions", self._generate)
         app.router.add_post("/v1/chat/completions", self._generate)
@@ -149,8 +155,9 @@ class FakeWorker:
         app.router.add_route("*", TRANSFERS_PATH + "{id}", self._transfer)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=512).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        await web.TCPSite(self._runner, host, 0, backlog=512).start()
+        self.host, self.port = self._runner.addresses[0][:2]
+        self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
 
     async def stop(self):
         await self._runner.cleanup()
@@ -164,13 +171,15 @@ class FakeWorker:
         call = Call(self, request, await request.read())
         self.calls.append(call)
         try:
-            return await (self.script.pop(0) if self.script else answer)(call)
+            return await (self.script.pop(0) if self.script else self.habit)(call)
         except asyncio.CancelledError:
             call.cancelled = True
             raise
 
     async def _models(self, _):
-        return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model"}]})
+        return web.json_response(
+            {"object": "list", "data": [{"id": name, "object": "model"} for name in self.names]}
+        )
 
     async def _describe(self, request):
         self.polls += 1
@@ -210,6 +219,23 @@ async def answer(call):
     headers = {"x-request-id": call.request.headers.get("x-request-id", "none"), "x-internal": "1"}
     document = completion(call.chat, call.body, worker.cached, worker.drift)
     return web.json_response(document, headers=headers)
+
+
+async def check_model(call):
+    if (name := call.body.get("model")) and name not in call.worker.names:
+        return await reply(404, f"The model `{name}` does not exist.")(call)
+    return await answer(call)
+
+
+async def trickle(call):
+    """A stream that takes a tenth of a second."""
+    if not call.body.get("stream"):
+        return await answer(call)
+    response = await call.open_stream()
+    for piece in (*call.events(), DONE):
+        await asyncio.sleep(0.02)
+        await response.write(piece)
+    return response
 
 
 async def wait(call):

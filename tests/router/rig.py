@@ -12,15 +12,16 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvbaton.router.config import RouterConfig
+from kvbaton.router.roster import Listing
 from kvbaton.router.server import serving
 from tests.router.fake_worker import MODEL, SECRET
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
-def eventually(condition):
+def eventually(condition, seconds=10):
     """The deadline only turns a hang into a failure."""
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
@@ -65,10 +66,27 @@ class Rig:
         control = socket.create_server(("127.0.0.1", 0))
         self.control_url = f"http://127.0.0.1:{control.getsockname()[1]}"
         config = RouterConfig(*urls, secret=SECRET, **settings)
-        self.drain = await self._router.enter_async_context(serving(config, sock, control))
+        self.router = await self._router.enter_async_context(serving(config, sock, control))
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(timeout=20)
+
+    def add(self, worker, host="127.0.0.1"):
+        """Start a worker that the router has not been told of."""
+        self.run(worker.start(host))
+        self.workers.append(worker)
+        return worker
+
+    def enrol(self, **workers):
+        """Tell the router its whole fleet, as discovery does: id=worker, or id=(worker, hold)."""
+        entries = {name: each if isinstance(each, tuple) else (each, None) for name, each in workers.items()}
+        listings = [Listing(name, w.descriptor.role, w.url, hold=hold) for name, (w, hold) in entries.items()]
+
+        async def enrol():
+            self.router.fleet.enrol(listings)
+
+        self.run(enrol())
+        eventually(lambda: "starting" not in self.fleet("state"))
 
     def stop_router(self):
         self.run(self._router.aclose())
@@ -83,6 +101,12 @@ class Rig:
 
     def fleet(self, column):
         return [row[column] for row in self.control.get("/fleet").json()["workers"]]
+
+    def states(self):
+        return {row["id"]: row["state"] for row in self.control.get("/fleet").json()["workers"]}
+
+    def probe(self, prefill, decode):
+        return self.control.post("/probe", json={"prefill": prefill, "decode": decode})
 
     def counts(self, name):
         return counts(self.http.get("/metrics").text, name)

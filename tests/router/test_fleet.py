@@ -139,6 +139,7 @@ def test_serving_leaves_signals_to_its_caller():
     assert during == before
 
 
-def test_the_router_loads_nothing_of_the_data_plane():
-    code = "import sys, kvbaton.router.server; print(*{'torch', 'vllm', 'zmq'} & sys.modules.keys())"
+def test_the_router_loads_neither_the_data_plane_nor_kubernetes():
+    heavy = {"torch", "vllm", "zmq", "kubernetes"}
+    code = f"import sys, kvbaton.router.server; print(*{heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b""
