@@ -3,11 +3,11 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Further flags for the command behind a target, such as: make serve ARGS='--prefill-tp 3'
 ARGS ?=
 
-.PHONY: help setup serve test test-all lint generate bench pins
+.PHONY: help setup serve test test-all test-cluster images lint generate bench pins
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-9s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
 
 setup: ## Build .venv, if anything has changed
 	@bash scripts/setup.sh
@@ -21,6 +21,12 @@ test: setup ## Run all tests but the slow ones and those on Kubernetes
 test-all: setup ## Run all tests but those on Kubernetes
 	$(BIN)/pytest -m 'not cluster' $(ARGS)
 
+test-cluster: setup ## Run the tests on a real Kubernetes of their own; needs root
+	tests/cluster/harness.sh test $(ARGS)
+
+images: ## Build container images; ARGS=--help lists the kinds and options
+	@bash scripts/images.sh $(ARGS)
+
 lint: setup ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,7 +34,7 @@ lint: setup ## Check style, types and the direction of imports
 	$(BIN)/lint-imports
 
 generate: setup ## Write the CRD and docs/fields.md from kvbaton/spec
-	$(BIN)/python scripts/generate.py
+	$(BIN)/python -m scripts.generate
 
 bench: setup ## Run the benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
