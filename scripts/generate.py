@@ -7,6 +7,7 @@ import yaml
 
 from kvbaton.spec.crd import definition
 from kvbaton.spec.rules import VALIDATIONS
+from scripts.reference import page
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "Generated from kvbaton/spec by `make generate`. Do not edit."
@@ -14,12 +15,13 @@ NOTICE = "Generated from kvbaton/spec by `make generate`. Do not edit."
 
 def files():
     """Each path, with the text that it should hold."""
-    return {ROOT / "charts/kvbaton/files/crd.yaml": _crd()}
-
-
-def _crd():
-    text = yaml.safe_dump(_with_shared_rules(definition(), {}), sort_keys=False, width=110)
-    return f"# {NOTICE}\n{text}"
+    crd = definition()
+    text = yaml.safe_dump(_with_shared_rules(crd, {}), sort_keys=False, width=110)
+    reference = page(crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"])
+    return {
+        ROOT / "charts/kvbaton/files/crd.yaml": f"# {NOTICE}\n{text}",
+        ROOT / "docs/fields.md": f"<!-- {NOTICE} -->\n\n{reference}",
+    }
 
 
 def _with_shared_rules(value, seen):

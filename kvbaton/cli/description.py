@@ -8,7 +8,8 @@ from pydantic import ValidationError
 
 from kvbaton.errors import KvbatonError
 from kvbaton.spec.deployment import Spec
-from kvbaton.spec.manifest import MAX_BYTES, explain, parse_manifest
+from kvbaton.spec.faults import explain
+from kvbaton.spec.manifest import MAX_BYTES, parse_manifest
 
 T = TypeVar("T")
 

@@ -21,7 +21,7 @@ from kvbaton.operator.trial import ProbeRequest, Trial
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.probe import ProbeResult
 from kvbaton.spec.deployment import Spec
-from kvbaton.spec.manifest import explain
+from kvbaton.spec.faults import explain
 
 Key = tuple[str, str]  # an object's kind and name
 

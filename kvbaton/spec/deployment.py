@@ -38,8 +38,8 @@ Image = Annotated[
 ]
 
 _OVERLAY = (
-    "Laid over {pods}, for all that has no field here. Maps merge, lists of named items merge by name, "
-    "and other values replace. The container is named {container}."
+    "A pod's metadata and spec, laid over {pods}, for all that has no field here. Maps merge, lists of named "
+    "items merge by name, and other values replace. The container is named {container}."
 )
 
 

@@ -63,11 +63,13 @@ def _suggestion(place: _Path, root: type[BaseModel]) -> str:
     fields = list(_fields(root))
     siblings = [field[-1] for field, _ in fields if field[:-1] == parent]
     homes = [_written(field) for field, in_a_list in fields if field[-1] == name and not in_a_list]
+    if "." in name:
+        return "nest fields, do not join them by dots"
     if homes and len(parent) == len(place[:-1]):
         return f"did you mean {' or '.join(homes)}?"
     if close := difflib.get_close_matches(name, siblings, n=1):
         return f"did you mean {close[0]}?"
-    return "nest fields, do not join them by dots" if "." in name else f"use one of {', '.join(siblings)}"
+    return f"use one of {', '.join(siblings)}"
 
 
 def _fields(model: type[BaseModel], above: _Path = ()) -> Iterator[tuple[tuple[str, ...], bool]]:

@@ -12,8 +12,6 @@ from kvbaton.spec.faults import explain
 from kvbaton.spec.pods import ObjectName
 from kvbaton.spec.scalars import Unquoted
 
-__all__ = ["MAX_BYTES", "explain", "parse_manifest", "parse_resource"]
-
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 100_000  # once aliases are expanded
@@ -32,8 +30,12 @@ class _TextLoader(yaml.SafeLoader):
         return _UNQUOTED if unquoted and tag not in (_TAG + "null", _TAG + "merge") else tag
 
 
+def _unquoted(loader: _TextLoader, node: yaml.ScalarNode) -> Unquoted:
+    return Unquoted(loader.construct_scalar(node))
+
+
 for _tag in (_UNQUOTED, *(_TAG + kind for kind in ("bool", "float", "int", "timestamp"))):
-    _TextLoader.add_constructor(_tag, lambda loader, node: Unquoted(loader.construct_scalar(node)))
+    _TextLoader.add_constructor(_tag, _unquoted)
 for _kind in ("binary", "omap", "pairs", "set"):  # JSON has none of these
     del _TextLoader.yaml_constructors[_TAG + _kind]
 

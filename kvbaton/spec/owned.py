@@ -1,6 +1,7 @@
 """The list of a user's vLLM flags, and the few flags in it that are refused since kvbaton sets them."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated
@@ -47,12 +48,18 @@ class Owned:
     @property
     def validation(self) -> dict[str, str]:
         whole, beginnings = self._spellings
-        tests = " || ".join([f"self in {whole!r}", *(f"self.startsWith({text!r})" for text in beginnings)])
+        # Most items are cleared by their first letters, which spares the API server hundreds of tests.
+        near = _starts_with(sorted({text[: len("--x")] for text in (*whole, *beginnings)}))
+        ours = f"({near}) && (self in {whole!r} || {_starts_with(beginnings)})"
         flags = [name for name in self.names.split() if name.startswith("--") and "--no-" not in name]
         return {
-            "rule": f"{_IS_NUMBER} || !({tests})",
+            "rule": f"{_IS_NUMBER} || !({ours})",
             "message": _refusal(" or ".join(flags), self.cure),
         }
+
+
+def _starts_with(beginnings: Iterable[str]) -> str:
+    return " || ".join(f"self.startsWith({text!r})" for text in beginnings)
 
 
 def _with_underscores(name: str) -> list[str]:

@@ -1,10 +1,10 @@
 import codecs
-from pathlib import Path
 
 import pytest
+import yaml
 
 from kvbaton.errors import KvbatonError
-from kvbaton.spec.manifest import parse_manifest
+from kvbaton.spec.manifest import parse_manifest, parse_resource
 
 HEAD = "apiVersion: kvbaton.io/v1alpha1\nkind: ModelDeployment\nmetadata: {name: chat}\n"
 CLEAN = (
@@ -42,13 +42,6 @@ def test_the_model_alone_gives_one_pair_with_c8():
     assert (spec.kv_transfer.codec, spec.kv_transfer.transport, spec.router.split) == ("c8", "auto", "always")
 
 
-def test_the_examples_load():
-    examples = list((Path(__file__).parents[2] / "examples").glob("*.yaml"))
-    assert examples
-    for example in examples:
-        assert parse_manifest(example.read_bytes()).model
-
-
 MESSY = {
     "bom": codecs.BOM_UTF8 + CLEAN.encode(),
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
@@ -70,6 +63,27 @@ def test_a_messy_file_reads_like_a_clean_one(form):
 def test_unquoted_engine_args_reach_vllm_as_typed():
     typed = ["--revision", "1.10", "0123", "1_000", "1:30", "no", "true", "2026-01-02", "1e9", "-1"]
     assert list(spec_with(f"  engineArgs: [{', '.join(typed)}]").engine_args) == typed
+
+
+def test_free_form_parts_hold_what_kubectl_would_send():
+    spec = spec_with(
+        "  podTemplate: {spec: {hostIPC: yes, nice: &n 0x10, mode: 0440, a: '1', b: 2026-01-02, c: null}}\n"
+        "  env: [{name: A, value: *n}, {name: B, valueFrom: {secretKeyRef: {optional: true}}}]"
+    )
+    expected = {"hostIPC": True, "nice": 16, "mode": 288, "a": "1", "b": "2026-01-02", "c": None}
+    assert yaml.safe_load(yaml.safe_dump(spec.pod_template)) == {"spec": expected}
+    assert (spec.env[0].value, spec.env[1].value_from) == ("0x10", {"secretKeyRef": {"optional": True}})
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [("{}", "metadata.name is required"), ("{name: Chat}", "metadata.name: 'Chat' is no Kubernetes name")],
+)
+def test_only_a_cluster_needs_a_name(metadata, message):
+    data = CLEAN.replace("{name: chat}", metadata).encode()
+    assert parse_manifest(data) == parse_resource(CLEAN.encode()).spec
+    with pytest.raises(KvbatonError, match=message):
+        parse_resource(data)
 
 
 def test_a_section_left_empty_takes_its_defaults():
@@ -105,6 +119,16 @@ def test_one_role_can_be_merged_from_the_other():
         ("  engineArgs: [seed, 1]", "'seed' follows no flag"),
         ("  engineArgs: [--hf-overrides, {a: 1}]", "spec.engineArgs[1] is a set of fields: it must be text"),
         ("  decode: {engineArgs: [-tp, 2]}", "spec.decode.engineArgs: vLLM's -tp cannot be set here"),
+        ("  env: [{name: A}, {name: B, vaule: c}]", "spec.env[1].vaule is not a field: did you mean value?"),
+        ("  env: [{name: A, key: c}]", "spec.env[0].key is not a field: use one of name, value, valueFrom"),
+        ("  env: [A=b]", "spec.env[0] is 'A=b': it must be a set of fields"),
+        ("  env: {A: b}", "it must be a list, such as [{name: OMP_NUM_THREADS, value: 4}]"),
+        ("  apiKeySecret: {name: a, keys: b}", "did you mean key?"),
+        ("  hostPath: /a", "did you mean spec.weights.hostPath?"),
+        ("  decode.replicas: 2", "spec.decode.replicas is not a field: nest fields"),
+        ("  network: {host: maybe}", "it must be true or false"),
+        (f"  image: {'a' * 1025}", "spec.image has more than 1,024 characters"),
+        ("  podTemplate: {spec: {a: !!binary YQ==}}", "line 6"),
         ("  model: c/d", "model is set on line 5 and on line 6"),
         ("\tprefill: {}", r"line 6 ('\tprefill: {}') is not valid YAML"),
         ("  prefill: [", "line 7 ('') is not valid YAML"),

@@ -149,48 +149,52 @@ spec:
                       x-kubernetes-int-or-string: true
                       x-kubernetes-validations: &id002
                       - message: 'vLLM''s --model cannot be set here: set model (the MODEL argument) instead'
-                        rule: type(self) in [int] || !(self in ['--m', '--mo', '--mod', '--mode', '--model'] ||
-                          self.startsWith('--m.') || self.startsWith('--m=') || self.startsWith('--mo.') || self.startsWith('--mo=')
-                          || self.startsWith('--mod.') || self.startsWith('--mod=') || self.startsWith('--mode.')
-                          || self.startsWith('--mode=') || self.startsWith('--model.') || self.startsWith('--model='))
+                        rule: type(self) in [int] || !((self.startsWith('--m')) && (self in ['--m', '--mo', '--mod',
+                          '--mode', '--model'] || self.startsWith('--m.') || self.startsWith('--m=') || self.startsWith('--mo.')
+                          || self.startsWith('--mo=') || self.startsWith('--mod.') || self.startsWith('--mod=')
+                          || self.startsWith('--mode.') || self.startsWith('--mode=') || self.startsWith('--model.')
+                          || self.startsWith('--model=')))
                       - message: 'vLLM''s --host or --port cannot be set here: remove it, or outside a cluster give
                           it to kvbaton itself, before the `--`'
-                        rule: type(self) in [int] || !(self in ['--h', '--ho', '--hos', '--host', '--p', '--po',
-                          '--por', '--port'] || self.startsWith('--h.') || self.startsWith('--h=') || self.startsWith('--ho.')
-                          || self.startsWith('--ho=') || self.startsWith('--hos.') || self.startsWith('--hos=')
-                          || self.startsWith('--host.') || self.startsWith('--host=') || self.startsWith('--p.')
-                          || self.startsWith('--p=') || self.startsWith('--po.') || self.startsWith('--po=') ||
-                          self.startsWith('--por.') || self.startsWith('--por=') || self.startsWith('--port.') ||
-                          self.startsWith('--port='))
+                        rule: type(self) in [int] || !((self.startsWith('--h') || self.startsWith('--p')) && (self
+                          in ['--h', '--ho', '--hos', '--host', '--p', '--po', '--por', '--port'] || self.startsWith('--h.')
+                          || self.startsWith('--h=') || self.startsWith('--ho.') || self.startsWith('--ho=') ||
+                          self.startsWith('--hos.') || self.startsWith('--hos=') || self.startsWith('--host.') ||
+                          self.startsWith('--host=') || self.startsWith('--p.') || self.startsWith('--p=') || self.startsWith('--po.')
+                          || self.startsWith('--po=') || self.startsWith('--por.') || self.startsWith('--por=')
+                          || self.startsWith('--port.') || self.startsWith('--port=')))
                       - message: 'vLLM''s --tensor-parallel* cannot be set here: set prefill.tensorParallel and
                           decode.tensorParallel (--prefill-tp, --decode-tp) instead'
-                        rule: type(self) in [int] || !(self in ['--t', '--te', '--ten', '--tens', '--tenso', '--tensor',
-                          '--tensor-', '--tensor-p', '--tensor-pa', '--tensor-par', '--tensor-para', '--tensor-paral',
-                          '--tensor-parall', '--tensor-paralle', '--tensor_', '--tensor_p', '--tensor_pa', '--tensor_par',
-                          '--tensor_para', '--tensor_paral', '--tensor_parall', '--tensor_paralle', '-t', '-tp']
-                          || self.startsWith('--t.') || self.startsWith('--t=') || self.startsWith('--te.') || self.startsWith('--te=')
-                          || self.startsWith('--ten.') || self.startsWith('--ten=') || self.startsWith('--tens.')
-                          || self.startsWith('--tens=') || self.startsWith('--tenso.') || self.startsWith('--tenso=')
-                          || self.startsWith('--tensor-.') || self.startsWith('--tensor-=') || self.startsWith('--tensor-p.')
-                          || self.startsWith('--tensor-p=') || self.startsWith('--tensor-pa.') || self.startsWith('--tensor-pa=')
-                          || self.startsWith('--tensor-par.') || self.startsWith('--tensor-par=') || self.startsWith('--tensor-para.')
-                          || self.startsWith('--tensor-para=') || self.startsWith('--tensor-paral.') || self.startsWith('--tensor-paral=')
-                          || self.startsWith('--tensor-parall.') || self.startsWith('--tensor-parall=') || self.startsWith('--tensor-paralle.')
-                          || self.startsWith('--tensor-paralle=') || self.startsWith('--tensor-parallel') || self.startsWith('--tensor.')
-                          || self.startsWith('--tensor=') || self.startsWith('--tensor_.') || self.startsWith('--tensor_=')
-                          || self.startsWith('--tensor_p.') || self.startsWith('--tensor_p=') || self.startsWith('--tensor_pa.')
-                          || self.startsWith('--tensor_pa=') || self.startsWith('--tensor_par.') || self.startsWith('--tensor_par=')
-                          || self.startsWith('--tensor_para.') || self.startsWith('--tensor_para=') || self.startsWith('--tensor_paral.')
-                          || self.startsWith('--tensor_paral=') || self.startsWith('--tensor_parall.') || self.startsWith('--tensor_parall=')
-                          || self.startsWith('--tensor_paralle.') || self.startsWith('--tensor_paralle=') || self.startsWith('--tensor_parallel')
-                          || self.startsWith('-t.') || self.startsWith('-t=') || self.startsWith('-tp.') || self.startsWith('-tp='))
+                        rule: type(self) in [int] || !((self.startsWith('--t') || self.startsWith('-t') || self.startsWith('-t.')
+                          || self.startsWith('-t=') || self.startsWith('-tp')) && (self in ['--t', '--te', '--ten',
+                          '--tens', '--tenso', '--tensor', '--tensor-', '--tensor-p', '--tensor-pa', '--tensor-par',
+                          '--tensor-para', '--tensor-paral', '--tensor-parall', '--tensor-paralle', '--tensor_',
+                          '--tensor_p', '--tensor_pa', '--tensor_par', '--tensor_para', '--tensor_paral', '--tensor_parall',
+                          '--tensor_paralle', '-t', '-tp'] || self.startsWith('--t.') || self.startsWith('--t=')
+                          || self.startsWith('--te.') || self.startsWith('--te=') || self.startsWith('--ten.') ||
+                          self.startsWith('--ten=') || self.startsWith('--tens.') || self.startsWith('--tens=')
+                          || self.startsWith('--tenso.') || self.startsWith('--tenso=') || self.startsWith('--tensor-.')
+                          || self.startsWith('--tensor-=') || self.startsWith('--tensor-p.') || self.startsWith('--tensor-p=')
+                          || self.startsWith('--tensor-pa.') || self.startsWith('--tensor-pa=') || self.startsWith('--tensor-par.')
+                          || self.startsWith('--tensor-par=') || self.startsWith('--tensor-para.') || self.startsWith('--tensor-para=')
+                          || self.startsWith('--tensor-paral.') || self.startsWith('--tensor-paral=') || self.startsWith('--tensor-parall.')
+                          || self.startsWith('--tensor-parall=') || self.startsWith('--tensor-paralle.') || self.startsWith('--tensor-paralle=')
+                          || self.startsWith('--tensor-parallel') || self.startsWith('--tensor.') || self.startsWith('--tensor=')
+                          || self.startsWith('--tensor_.') || self.startsWith('--tensor_=') || self.startsWith('--tensor_p.')
+                          || self.startsWith('--tensor_p=') || self.startsWith('--tensor_pa.') || self.startsWith('--tensor_pa=')
+                          || self.startsWith('--tensor_par.') || self.startsWith('--tensor_par=') || self.startsWith('--tensor_para.')
+                          || self.startsWith('--tensor_para=') || self.startsWith('--tensor_paral.') || self.startsWith('--tensor_paral=')
+                          || self.startsWith('--tensor_parall.') || self.startsWith('--tensor_parall=') || self.startsWith('--tensor_paralle.')
+                          || self.startsWith('--tensor_paralle=') || self.startsWith('--tensor_parallel') || self.startsWith('-t.')
+                          || self.startsWith('-t=') || self.startsWith('-tp.') || self.startsWith('-tp=')))
                       - message: 'vLLM''s --data-parallel* cannot be set here: set prefill.dataParallel and decode.dataParallel
                           instead, from which kvbaton derives the rest'
-                        rule: type(self) in [int] || !(self in ['--d', '--da', '--dat', '--data', '--data-', '--data-p',
-                          '--data-pa', '--data-par', '--data-para', '--data-paral', '--data-parall', '--data-paralle',
-                          '--data_', '--data_p', '--data_pa', '--data_par', '--data_para', '--data_paral', '--data_parall',
-                          '--data_paralle', '--n', '--no', '--no-', '--no-d', '--no-da', '--no-dat', '--no_', '--no_d',
-                          '--no_da', '--no_dat'] || self.startsWith('--d.') || self.startsWith('--d=') || self.startsWith('--da.')
+                        rule: type(self) in [int] || !((self.startsWith('--d') || self.startsWith('--n') || self.startsWith('-dp'))
+                          && (self in ['--d', '--da', '--dat', '--data', '--data-', '--data-p', '--data-pa', '--data-par',
+                          '--data-para', '--data-paral', '--data-parall', '--data-paralle', '--data_', '--data_p',
+                          '--data_pa', '--data_par', '--data_para', '--data_paral', '--data_parall', '--data_paralle',
+                          '--n', '--no', '--no-', '--no-d', '--no-da', '--no-dat', '--no_', '--no_d', '--no_da',
+                          '--no_dat'] || self.startsWith('--d.') || self.startsWith('--d=') || self.startsWith('--da.')
                           || self.startsWith('--da=') || self.startsWith('--dat.') || self.startsWith('--dat=')
                           || self.startsWith('--data-.') || self.startsWith('--data-=') || self.startsWith('--data-p.')
                           || self.startsWith('--data-p=') || self.startsWith('--data-pa.') || self.startsWith('--data-pa=')
@@ -211,10 +215,11 @@ spec:
                           || self.startsWith('--no=') || self.startsWith('--no_.') || self.startsWith('--no_=')
                           || self.startsWith('--no_d.') || self.startsWith('--no_d=') || self.startsWith('--no_da.')
                           || self.startsWith('--no_da=') || self.startsWith('--no_dat.') || self.startsWith('--no_dat=')
-                          || self.startsWith('--no_data') || self.startsWith('-dp'))
+                          || self.startsWith('--no_data') || self.startsWith('-dp')))
                       - message: 'vLLM''s --nnodes or --node-rank or --master* cannot be set here: set prefill.nodes
                           and decode.nodes instead, from which kvbaton derives ranks and addresses'
-                        rule: type(self) in [int] || !(self in ['--m', '--ma', '--mas', '--mast', '--maste', '--n',
+                        rule: type(self) in [int] || !((self.startsWith('--m') || self.startsWith('--n') || self.startsWith('-n')
+                          || self.startsWith('-r')) && (self in ['--m', '--ma', '--mas', '--mast', '--maste', '--n',
                           '--nn', '--nno', '--nnod', '--nnode', '--nnodes', '--no', '--nod', '--node', '--node-',
                           '--node-r', '--node-ra', '--node-ran', '--node-rank', '--node_', '--node_r', '--node_ra',
                           '--node_ran', '--node_rank'] || self.startsWith('--m.') || self.startsWith('--m=') ||
@@ -233,145 +238,149 @@ spec:
                           || self.startsWith('--node_.') || self.startsWith('--node_=') || self.startsWith('--node_r.')
                           || self.startsWith('--node_r=') || self.startsWith('--node_ra.') || self.startsWith('--node_ra=')
                           || self.startsWith('--node_ran.') || self.startsWith('--node_ran=') || self.startsWith('--node_rank.')
-                          || self.startsWith('--node_rank=') || self.startsWith('-n') || self.startsWith('-r'))
+                          || self.startsWith('--node_rank=') || self.startsWith('-n') || self.startsWith('-r')))
                       - message: 'vLLM''s --pipeline* or --decode-context* or --prefill-context* cannot be set here:
                           only tensor, data and expert parallelism are supported; for more engines set replicas'
-                        rule: type(self) in [int] || !(self in ['--d', '--de', '--dec', '--deco', '--decod', '--decode',
-                          '--decode-', '--decode-c', '--decode-co', '--decode-con', '--decode-cont', '--decode-conte',
-                          '--decode-contex', '--decode_', '--decode_c', '--decode_co', '--decode_con', '--decode_cont',
-                          '--decode_conte', '--decode_contex', '--p', '--pi', '--pip', '--pipe', '--pipel', '--pipeli',
-                          '--pipelin', '--pr', '--pre', '--pref', '--prefi', '--prefil', '--prefill', '--prefill-',
-                          '--prefill-c', '--prefill-co', '--prefill-con', '--prefill-cont', '--prefill-conte', '--prefill-contex',
-                          '--prefill_', '--prefill_c', '--prefill_co', '--prefill_con', '--prefill_cont', '--prefill_conte',
-                          '--prefill_contex', '-dcp', '-pc', '-pcp', '-pp'] || self.startsWith('--d.') || self.startsWith('--d=')
-                          || self.startsWith('--de.') || self.startsWith('--de=') || self.startsWith('--dec.') ||
-                          self.startsWith('--dec=') || self.startsWith('--deco.') || self.startsWith('--deco=')
-                          || self.startsWith('--decod.') || self.startsWith('--decod=') || self.startsWith('--decode-.')
-                          || self.startsWith('--decode-=') || self.startsWith('--decode-c.') || self.startsWith('--decode-c=')
-                          || self.startsWith('--decode-co.') || self.startsWith('--decode-co=') || self.startsWith('--decode-con.')
-                          || self.startsWith('--decode-con=') || self.startsWith('--decode-cont.') || self.startsWith('--decode-cont=')
-                          || self.startsWith('--decode-conte.') || self.startsWith('--decode-conte=') || self.startsWith('--decode-contex.')
-                          || self.startsWith('--decode-contex=') || self.startsWith('--decode-context') || self.startsWith('--decode.')
-                          || self.startsWith('--decode=') || self.startsWith('--decode_.') || self.startsWith('--decode_=')
-                          || self.startsWith('--decode_c.') || self.startsWith('--decode_c=') || self.startsWith('--decode_co.')
-                          || self.startsWith('--decode_co=') || self.startsWith('--decode_con.') || self.startsWith('--decode_con=')
-                          || self.startsWith('--decode_cont.') || self.startsWith('--decode_cont=') || self.startsWith('--decode_conte.')
-                          || self.startsWith('--decode_conte=') || self.startsWith('--decode_contex.') || self.startsWith('--decode_contex=')
-                          || self.startsWith('--decode_context') || self.startsWith('--p.') || self.startsWith('--p=')
-                          || self.startsWith('--pi.') || self.startsWith('--pi=') || self.startsWith('--pip.') ||
-                          self.startsWith('--pip=') || self.startsWith('--pipe.') || self.startsWith('--pipe=')
-                          || self.startsWith('--pipel.') || self.startsWith('--pipel=') || self.startsWith('--pipeli.')
-                          || self.startsWith('--pipeli=') || self.startsWith('--pipelin.') || self.startsWith('--pipelin=')
-                          || self.startsWith('--pipeline') || self.startsWith('--pr.') || self.startsWith('--pr=')
-                          || self.startsWith('--pre.') || self.startsWith('--pre=') || self.startsWith('--pref.')
-                          || self.startsWith('--pref=') || self.startsWith('--prefi.') || self.startsWith('--prefi=')
-                          || self.startsWith('--prefil.') || self.startsWith('--prefil=') || self.startsWith('--prefill-.')
-                          || self.startsWith('--prefill-=') || self.startsWith('--prefill-c.') || self.startsWith('--prefill-c=')
-                          || self.startsWith('--prefill-co.') || self.startsWith('--prefill-co=') || self.startsWith('--prefill-con.')
-                          || self.startsWith('--prefill-con=') || self.startsWith('--prefill-cont.') || self.startsWith('--prefill-cont=')
-                          || self.startsWith('--prefill-conte.') || self.startsWith('--prefill-conte=') || self.startsWith('--prefill-contex.')
-                          || self.startsWith('--prefill-contex=') || self.startsWith('--prefill-context') || self.startsWith('--prefill.')
-                          || self.startsWith('--prefill=') || self.startsWith('--prefill_.') || self.startsWith('--prefill_=')
-                          || self.startsWith('--prefill_c.') || self.startsWith('--prefill_c=') || self.startsWith('--prefill_co.')
-                          || self.startsWith('--prefill_co=') || self.startsWith('--prefill_con.') || self.startsWith('--prefill_con=')
-                          || self.startsWith('--prefill_cont.') || self.startsWith('--prefill_cont=') || self.startsWith('--prefill_conte.')
-                          || self.startsWith('--prefill_conte=') || self.startsWith('--prefill_contex.') || self.startsWith('--prefill_contex=')
-                          || self.startsWith('--prefill_context') || self.startsWith('-dcp.') || self.startsWith('-dcp=')
-                          || self.startsWith('-pc.') || self.startsWith('-pc=') || self.startsWith('-pcp.') || self.startsWith('-pcp=')
-                          || self.startsWith('-pp.') || self.startsWith('-pp='))
+                        rule: type(self) in [int] || !((self.startsWith('--d') || self.startsWith('--p') || self.startsWith('-dc')
+                          || self.startsWith('-pc') || self.startsWith('-pp')) && (self in ['--d', '--de', '--dec',
+                          '--deco', '--decod', '--decode', '--decode-', '--decode-c', '--decode-co', '--decode-con',
+                          '--decode-cont', '--decode-conte', '--decode-contex', '--decode_', '--decode_c', '--decode_co',
+                          '--decode_con', '--decode_cont', '--decode_conte', '--decode_contex', '--p', '--pi', '--pip',
+                          '--pipe', '--pipel', '--pipeli', '--pipelin', '--pr', '--pre', '--pref', '--prefi', '--prefil',
+                          '--prefill', '--prefill-', '--prefill-c', '--prefill-co', '--prefill-con', '--prefill-cont',
+                          '--prefill-conte', '--prefill-contex', '--prefill_', '--prefill_c', '--prefill_co', '--prefill_con',
+                          '--prefill_cont', '--prefill_conte', '--prefill_contex', '-dcp', '-pc', '-pcp', '-pp']
+                          || self.startsWith('--d.') || self.startsWith('--d=') || self.startsWith('--de.') || self.startsWith('--de=')
+                          || self.startsWith('--dec.') || self.startsWith('--dec=') || self.startsWith('--deco.')
+                          || self.startsWith('--deco=') || self.startsWith('--decod.') || self.startsWith('--decod=')
+                          || self.startsWith('--decode-.') || self.startsWith('--decode-=') || self.startsWith('--decode-c.')
+                          || self.startsWith('--decode-c=') || self.startsWith('--decode-co.') || self.startsWith('--decode-co=')
+                          || self.startsWith('--decode-con.') || self.startsWith('--decode-con=') || self.startsWith('--decode-cont.')
+                          || self.startsWith('--decode-cont=') || self.startsWith('--decode-conte.') || self.startsWith('--decode-conte=')
+                          || self.startsWith('--decode-contex.') || self.startsWith('--decode-contex=') || self.startsWith('--decode-context')
+                          || self.startsWith('--decode.') || self.startsWith('--decode=') || self.startsWith('--decode_.')
+                          || self.startsWith('--decode_=') || self.startsWith('--decode_c.') || self.startsWith('--decode_c=')
+                          || self.startsWith('--decode_co.') || self.startsWith('--decode_co=') || self.startsWith('--decode_con.')
+                          || self.startsWith('--decode_con=') || self.startsWith('--decode_cont.') || self.startsWith('--decode_cont=')
+                          || self.startsWith('--decode_conte.') || self.startsWith('--decode_conte=') || self.startsWith('--decode_contex.')
+                          || self.startsWith('--decode_contex=') || self.startsWith('--decode_context') || self.startsWith('--p.')
+                          || self.startsWith('--p=') || self.startsWith('--pi.') || self.startsWith('--pi=') ||
+                          self.startsWith('--pip.') || self.startsWith('--pip=') || self.startsWith('--pipe.') ||
+                          self.startsWith('--pipe=') || self.startsWith('--pipel.') || self.startsWith('--pipel=')
+                          || self.startsWith('--pipeli.') || self.startsWith('--pipeli=') || self.startsWith('--pipelin.')
+                          || self.startsWith('--pipelin=') || self.startsWith('--pipeline') || self.startsWith('--pr.')
+                          || self.startsWith('--pr=') || self.startsWith('--pre.') || self.startsWith('--pre=')
+                          || self.startsWith('--pref.') || self.startsWith('--pref=') || self.startsWith('--prefi.')
+                          || self.startsWith('--prefi=') || self.startsWith('--prefil.') || self.startsWith('--prefil=')
+                          || self.startsWith('--prefill-.') || self.startsWith('--prefill-=') || self.startsWith('--prefill-c.')
+                          || self.startsWith('--prefill-c=') || self.startsWith('--prefill-co.') || self.startsWith('--prefill-co=')
+                          || self.startsWith('--prefill-con.') || self.startsWith('--prefill-con=') || self.startsWith('--prefill-cont.')
+                          || self.startsWith('--prefill-cont=') || self.startsWith('--prefill-conte.') || self.startsWith('--prefill-conte=')
+                          || self.startsWith('--prefill-contex.') || self.startsWith('--prefill-contex=') || self.startsWith('--prefill-context')
+                          || self.startsWith('--prefill.') || self.startsWith('--prefill=') || self.startsWith('--prefill_.')
+                          || self.startsWith('--prefill_=') || self.startsWith('--prefill_c.') || self.startsWith('--prefill_c=')
+                          || self.startsWith('--prefill_co.') || self.startsWith('--prefill_co=') || self.startsWith('--prefill_con.')
+                          || self.startsWith('--prefill_con=') || self.startsWith('--prefill_cont.') || self.startsWith('--prefill_cont=')
+                          || self.startsWith('--prefill_conte.') || self.startsWith('--prefill_conte=') || self.startsWith('--prefill_contex.')
+                          || self.startsWith('--prefill_contex=') || self.startsWith('--prefill_context') || self.startsWith('-dcp.')
+                          || self.startsWith('-dcp=') || self.startsWith('-pc.') || self.startsWith('-pc=') || self.startsWith('-pcp.')
+                          || self.startsWith('-pcp=') || self.startsWith('-pp.') || self.startsWith('-pp=')))
                       - message: 'vLLM''s --kv-transfer* cannot be set here: set kvTransfer instead'
-                        rule: type(self) in [int] || !(self in ['--k', '--kv', '--kv-', '--kv-t', '--kv-tr', '--kv-tra',
-                          '--kv-tran', '--kv-trans', '--kv-transf', '--kv-transfe', '--kv_', '--kv_t', '--kv_tr',
-                          '--kv_tra', '--kv_tran', '--kv_trans', '--kv_transf', '--kv_transfe'] || self.startsWith('--k.')
-                          || self.startsWith('--k=') || self.startsWith('--kv-.') || self.startsWith('--kv-=') ||
-                          self.startsWith('--kv-t.') || self.startsWith('--kv-t=') || self.startsWith('--kv-tr.')
-                          || self.startsWith('--kv-tr=') || self.startsWith('--kv-tra.') || self.startsWith('--kv-tra=')
-                          || self.startsWith('--kv-tran.') || self.startsWith('--kv-tran=') || self.startsWith('--kv-trans.')
-                          || self.startsWith('--kv-trans=') || self.startsWith('--kv-transf.') || self.startsWith('--kv-transf=')
-                          || self.startsWith('--kv-transfe.') || self.startsWith('--kv-transfe=') || self.startsWith('--kv-transfer')
-                          || self.startsWith('--kv.') || self.startsWith('--kv=') || self.startsWith('--kv_.') ||
-                          self.startsWith('--kv_=') || self.startsWith('--kv_t.') || self.startsWith('--kv_t=')
-                          || self.startsWith('--kv_tr.') || self.startsWith('--kv_tr=') || self.startsWith('--kv_tra.')
-                          || self.startsWith('--kv_tra=') || self.startsWith('--kv_tran.') || self.startsWith('--kv_tran=')
-                          || self.startsWith('--kv_trans.') || self.startsWith('--kv_trans=') || self.startsWith('--kv_transf.')
-                          || self.startsWith('--kv_transf=') || self.startsWith('--kv_transfe.') || self.startsWith('--kv_transfe=')
-                          || self.startsWith('--kv_transfer'))
-                      - message: 'vLLM''s --kv-events* cannot be set here: remove it'
-                        rule: type(self) in [int] || !(self in ['--k', '--kv', '--kv-', '--kv-e', '--kv-ev', '--kv-eve',
-                          '--kv-even', '--kv-event', '--kv_', '--kv_e', '--kv_ev', '--kv_eve', '--kv_even', '--kv_event']
+                        rule: type(self) in [int] || !((self.startsWith('--k')) && (self in ['--k', '--kv', '--kv-',
+                          '--kv-t', '--kv-tr', '--kv-tra', '--kv-tran', '--kv-trans', '--kv-transf', '--kv-transfe',
+                          '--kv_', '--kv_t', '--kv_tr', '--kv_tra', '--kv_tran', '--kv_trans', '--kv_transf', '--kv_transfe']
                           || self.startsWith('--k.') || self.startsWith('--k=') || self.startsWith('--kv-.') ||
-                          self.startsWith('--kv-=') || self.startsWith('--kv-e.') || self.startsWith('--kv-e=')
-                          || self.startsWith('--kv-ev.') || self.startsWith('--kv-ev=') || self.startsWith('--kv-eve.')
-                          || self.startsWith('--kv-eve=') || self.startsWith('--kv-even.') || self.startsWith('--kv-even=')
-                          || self.startsWith('--kv-event.') || self.startsWith('--kv-event=') || self.startsWith('--kv-events')
-                          || self.startsWith('--kv.') || self.startsWith('--kv=') || self.startsWith('--kv_.') ||
-                          self.startsWith('--kv_=') || self.startsWith('--kv_e.') || self.startsWith('--kv_e=')
-                          || self.startsWith('--kv_ev.') || self.startsWith('--kv_ev=') || self.startsWith('--kv_eve.')
-                          || self.startsWith('--kv_eve=') || self.startsWith('--kv_even.') || self.startsWith('--kv_even=')
-                          || self.startsWith('--kv_event.') || self.startsWith('--kv_event=') || self.startsWith('--kv_events'))
+                          self.startsWith('--kv-=') || self.startsWith('--kv-t.') || self.startsWith('--kv-t=')
+                          || self.startsWith('--kv-tr.') || self.startsWith('--kv-tr=') || self.startsWith('--kv-tra.')
+                          || self.startsWith('--kv-tra=') || self.startsWith('--kv-tran.') || self.startsWith('--kv-tran=')
+                          || self.startsWith('--kv-trans.') || self.startsWith('--kv-trans=') || self.startsWith('--kv-transf.')
+                          || self.startsWith('--kv-transf=') || self.startsWith('--kv-transfe.') || self.startsWith('--kv-transfe=')
+                          || self.startsWith('--kv-transfer') || self.startsWith('--kv.') || self.startsWith('--kv=')
+                          || self.startsWith('--kv_.') || self.startsWith('--kv_=') || self.startsWith('--kv_t.')
+                          || self.startsWith('--kv_t=') || self.startsWith('--kv_tr.') || self.startsWith('--kv_tr=')
+                          || self.startsWith('--kv_tra.') || self.startsWith('--kv_tra=') || self.startsWith('--kv_tran.')
+                          || self.startsWith('--kv_tran=') || self.startsWith('--kv_trans.') || self.startsWith('--kv_trans=')
+                          || self.startsWith('--kv_transf.') || self.startsWith('--kv_transf=') || self.startsWith('--kv_transfe.')
+                          || self.startsWith('--kv_transfe=') || self.startsWith('--kv_transfer')))
+                      - message: 'vLLM''s --kv-events* cannot be set here: remove it'
+                        rule: type(self) in [int] || !((self.startsWith('--k')) && (self in ['--k', '--kv', '--kv-',
+                          '--kv-e', '--kv-ev', '--kv-eve', '--kv-even', '--kv-event', '--kv_', '--kv_e', '--kv_ev',
+                          '--kv_eve', '--kv_even', '--kv_event'] || self.startsWith('--k.') || self.startsWith('--k=')
+                          || self.startsWith('--kv-.') || self.startsWith('--kv-=') || self.startsWith('--kv-e.')
+                          || self.startsWith('--kv-e=') || self.startsWith('--kv-ev.') || self.startsWith('--kv-ev=')
+                          || self.startsWith('--kv-eve.') || self.startsWith('--kv-eve=') || self.startsWith('--kv-even.')
+                          || self.startsWith('--kv-even=') || self.startsWith('--kv-event.') || self.startsWith('--kv-event=')
+                          || self.startsWith('--kv-events') || self.startsWith('--kv.') || self.startsWith('--kv=')
+                          || self.startsWith('--kv_.') || self.startsWith('--kv_=') || self.startsWith('--kv_e.')
+                          || self.startsWith('--kv_e=') || self.startsWith('--kv_ev.') || self.startsWith('--kv_ev=')
+                          || self.startsWith('--kv_eve.') || self.startsWith('--kv_eve=') || self.startsWith('--kv_even.')
+                          || self.startsWith('--kv_even=') || self.startsWith('--kv_event.') || self.startsWith('--kv_event=')
+                          || self.startsWith('--kv_events')))
                       - message: 'vLLM''s --api-key cannot be set here: it would lock the router out, so set apiKeySecret,
                           or give --api-key to `kvbaton serve` or `kvbaton router`'
-                        rule: type(self) in [int] || !(self in ['--a', '--ap', '--api', '--api-', '--api-k', '--api-ke',
-                          '--api-key', '--api_', '--api_k', '--api_ke', '--api_key'] || self.startsWith('--a.')
-                          || self.startsWith('--a=') || self.startsWith('--ap.') || self.startsWith('--ap=') ||
-                          self.startsWith('--api-.') || self.startsWith('--api-=') || self.startsWith('--api-k.')
+                        rule: type(self) in [int] || !((self.startsWith('--a')) && (self in ['--a', '--ap', '--api',
+                          '--api-', '--api-k', '--api-ke', '--api-key', '--api_', '--api_k', '--api_ke', '--api_key']
+                          || self.startsWith('--a.') || self.startsWith('--a=') || self.startsWith('--ap.') || self.startsWith('--ap=')
+                          || self.startsWith('--api-.') || self.startsWith('--api-=') || self.startsWith('--api-k.')
                           || self.startsWith('--api-k=') || self.startsWith('--api-ke.') || self.startsWith('--api-ke=')
                           || self.startsWith('--api-key.') || self.startsWith('--api-key=') || self.startsWith('--api.')
                           || self.startsWith('--api=') || self.startsWith('--api_.') || self.startsWith('--api_=')
                           || self.startsWith('--api_k.') || self.startsWith('--api_k=') || self.startsWith('--api_ke.')
-                          || self.startsWith('--api_ke=') || self.startsWith('--api_key.') || self.startsWith('--api_key='))
+                          || self.startsWith('--api_ke=') || self.startsWith('--api_key.') || self.startsWith('--api_key=')))
                       - message: 'vLLM''s --uds or --grpc or --headless cannot be set here: the router reaches its
                           workers by plain HTTP, so remove it'
-                        rule: type(self) in [int] || !(self in ['--g', '--gr', '--grp', '--grpc', '--h', '--he',
-                          '--hea', '--head', '--headl', '--headle', '--headles', '--headless', '--u', '--ud', '--uds']
-                          || self.startsWith('--g.') || self.startsWith('--g=') || self.startsWith('--gr.') || self.startsWith('--gr=')
-                          || self.startsWith('--grp.') || self.startsWith('--grp=') || self.startsWith('--grpc.')
-                          || self.startsWith('--grpc=') || self.startsWith('--h.') || self.startsWith('--h=') ||
-                          self.startsWith('--he.') || self.startsWith('--he=') || self.startsWith('--hea.') || self.startsWith('--hea=')
+                        rule: type(self) in [int] || !((self.startsWith('--g') || self.startsWith('--h') || self.startsWith('--u'))
+                          && (self in ['--g', '--gr', '--grp', '--grpc', '--h', '--he', '--hea', '--head', '--headl',
+                          '--headle', '--headles', '--headless', '--u', '--ud', '--uds'] || self.startsWith('--g.')
+                          || self.startsWith('--g=') || self.startsWith('--gr.') || self.startsWith('--gr=') ||
+                          self.startsWith('--grp.') || self.startsWith('--grp=') || self.startsWith('--grpc.') ||
+                          self.startsWith('--grpc=') || self.startsWith('--h.') || self.startsWith('--h=') || self.startsWith('--he.')
+                          || self.startsWith('--he=') || self.startsWith('--hea.') || self.startsWith('--hea=')
                           || self.startsWith('--head.') || self.startsWith('--head=') || self.startsWith('--headl.')
                           || self.startsWith('--headl=') || self.startsWith('--headle.') || self.startsWith('--headle=')
                           || self.startsWith('--headles.') || self.startsWith('--headles=') || self.startsWith('--headless.')
                           || self.startsWith('--headless=') || self.startsWith('--u.') || self.startsWith('--u=')
                           || self.startsWith('--ud.') || self.startsWith('--ud=') || self.startsWith('--uds.') ||
-                          self.startsWith('--uds='))
+                          self.startsWith('--uds=')))
                       - message: 'vLLM''s --ssl-certfile or --ssl-keyfile cannot be set here: the router reaches
                           its workers by plain HTTP, so end TLS in a proxy in front of the router'
-                        rule: type(self) in [int] || !(self in ['--s', '--ss', '--ssl', '--ssl-', '--ssl-c', '--ssl-ce',
-                          '--ssl-cer', '--ssl-cert', '--ssl-certf', '--ssl-certfi', '--ssl-certfil', '--ssl-certfile',
-                          '--ssl-k', '--ssl-ke', '--ssl-key', '--ssl-keyf', '--ssl-keyfi', '--ssl-keyfil', '--ssl-keyfile',
-                          '--ssl_', '--ssl_c', '--ssl_ce', '--ssl_cer', '--ssl_cert', '--ssl_certf', '--ssl_certfi',
-                          '--ssl_certfil', '--ssl_certfile', '--ssl_k', '--ssl_ke', '--ssl_key', '--ssl_keyf', '--ssl_keyfi',
-                          '--ssl_keyfil', '--ssl_keyfile'] || self.startsWith('--s.') || self.startsWith('--s=')
-                          || self.startsWith('--ss.') || self.startsWith('--ss=') || self.startsWith('--ssl-.')
-                          || self.startsWith('--ssl-=') || self.startsWith('--ssl-c.') || self.startsWith('--ssl-c=')
-                          || self.startsWith('--ssl-ce.') || self.startsWith('--ssl-ce=') || self.startsWith('--ssl-cer.')
-                          || self.startsWith('--ssl-cer=') || self.startsWith('--ssl-cert.') || self.startsWith('--ssl-cert=')
-                          || self.startsWith('--ssl-certf.') || self.startsWith('--ssl-certf=') || self.startsWith('--ssl-certfi.')
-                          || self.startsWith('--ssl-certfi=') || self.startsWith('--ssl-certfil.') || self.startsWith('--ssl-certfil=')
-                          || self.startsWith('--ssl-certfile.') || self.startsWith('--ssl-certfile=') || self.startsWith('--ssl-k.')
-                          || self.startsWith('--ssl-k=') || self.startsWith('--ssl-ke.') || self.startsWith('--ssl-ke=')
-                          || self.startsWith('--ssl-key.') || self.startsWith('--ssl-key=') || self.startsWith('--ssl-keyf.')
-                          || self.startsWith('--ssl-keyf=') || self.startsWith('--ssl-keyfi.') || self.startsWith('--ssl-keyfi=')
-                          || self.startsWith('--ssl-keyfil.') || self.startsWith('--ssl-keyfil=') || self.startsWith('--ssl-keyfile.')
-                          || self.startsWith('--ssl-keyfile=') || self.startsWith('--ssl.') || self.startsWith('--ssl=')
-                          || self.startsWith('--ssl_.') || self.startsWith('--ssl_=') || self.startsWith('--ssl_c.')
-                          || self.startsWith('--ssl_c=') || self.startsWith('--ssl_ce.') || self.startsWith('--ssl_ce=')
-                          || self.startsWith('--ssl_cer.') || self.startsWith('--ssl_cer=') || self.startsWith('--ssl_cert.')
-                          || self.startsWith('--ssl_cert=') || self.startsWith('--ssl_certf.') || self.startsWith('--ssl_certf=')
-                          || self.startsWith('--ssl_certfi.') || self.startsWith('--ssl_certfi=') || self.startsWith('--ssl_certfil.')
-                          || self.startsWith('--ssl_certfil=') || self.startsWith('--ssl_certfile.') || self.startsWith('--ssl_certfile=')
-                          || self.startsWith('--ssl_k.') || self.startsWith('--ssl_k=') || self.startsWith('--ssl_ke.')
-                          || self.startsWith('--ssl_ke=') || self.startsWith('--ssl_key.') || self.startsWith('--ssl_key=')
-                          || self.startsWith('--ssl_keyf.') || self.startsWith('--ssl_keyf=') || self.startsWith('--ssl_keyfi.')
-                          || self.startsWith('--ssl_keyfi=') || self.startsWith('--ssl_keyfil.') || self.startsWith('--ssl_keyfil=')
-                          || self.startsWith('--ssl_keyfile.') || self.startsWith('--ssl_keyfile='))
+                        rule: type(self) in [int] || !((self.startsWith('--s')) && (self in ['--s', '--ss', '--ssl',
+                          '--ssl-', '--ssl-c', '--ssl-ce', '--ssl-cer', '--ssl-cert', '--ssl-certf', '--ssl-certfi',
+                          '--ssl-certfil', '--ssl-certfile', '--ssl-k', '--ssl-ke', '--ssl-key', '--ssl-keyf', '--ssl-keyfi',
+                          '--ssl-keyfil', '--ssl-keyfile', '--ssl_', '--ssl_c', '--ssl_ce', '--ssl_cer', '--ssl_cert',
+                          '--ssl_certf', '--ssl_certfi', '--ssl_certfil', '--ssl_certfile', '--ssl_k', '--ssl_ke',
+                          '--ssl_key', '--ssl_keyf', '--ssl_keyfi', '--ssl_keyfil', '--ssl_keyfile'] || self.startsWith('--s.')
+                          || self.startsWith('--s=') || self.startsWith('--ss.') || self.startsWith('--ss=') ||
+                          self.startsWith('--ssl-.') || self.startsWith('--ssl-=') || self.startsWith('--ssl-c.')
+                          || self.startsWith('--ssl-c=') || self.startsWith('--ssl-ce.') || self.startsWith('--ssl-ce=')
+                          || self.startsWith('--ssl-cer.') || self.startsWith('--ssl-cer=') || self.startsWith('--ssl-cert.')
+                          || self.startsWith('--ssl-cert=') || self.startsWith('--ssl-certf.') || self.startsWith('--ssl-certf=')
+                          || self.startsWith('--ssl-certfi.') || self.startsWith('--ssl-certfi=') || self.startsWith('--ssl-certfil.')
+                          || self.startsWith('--ssl-certfil=') || self.startsWith('--ssl-certfile.') || self.startsWith('--ssl-certfile=')
+                          || self.startsWith('--ssl-k.') || self.startsWith('--ssl-k=') || self.startsWith('--ssl-ke.')
+                          || self.startsWith('--ssl-ke=') || self.startsWith('--ssl-key.') || self.startsWith('--ssl-key=')
+                          || self.startsWith('--ssl-keyf.') || self.startsWith('--ssl-keyf=') || self.startsWith('--ssl-keyfi.')
+                          || self.startsWith('--ssl-keyfi=') || self.startsWith('--ssl-keyfil.') || self.startsWith('--ssl-keyfil=')
+                          || self.startsWith('--ssl-keyfile.') || self.startsWith('--ssl-keyfile=') || self.startsWith('--ssl.')
+                          || self.startsWith('--ssl=') || self.startsWith('--ssl_.') || self.startsWith('--ssl_=')
+                          || self.startsWith('--ssl_c.') || self.startsWith('--ssl_c=') || self.startsWith('--ssl_ce.')
+                          || self.startsWith('--ssl_ce=') || self.startsWith('--ssl_cer.') || self.startsWith('--ssl_cer=')
+                          || self.startsWith('--ssl_cert.') || self.startsWith('--ssl_cert=') || self.startsWith('--ssl_certf.')
+                          || self.startsWith('--ssl_certf=') || self.startsWith('--ssl_certfi.') || self.startsWith('--ssl_certfi=')
+                          || self.startsWith('--ssl_certfil.') || self.startsWith('--ssl_certfil=') || self.startsWith('--ssl_certfile.')
+                          || self.startsWith('--ssl_certfile=') || self.startsWith('--ssl_k.') || self.startsWith('--ssl_k=')
+                          || self.startsWith('--ssl_ke.') || self.startsWith('--ssl_ke=') || self.startsWith('--ssl_key.')
+                          || self.startsWith('--ssl_key=') || self.startsWith('--ssl_keyf.') || self.startsWith('--ssl_keyf=')
+                          || self.startsWith('--ssl_keyfi.') || self.startsWith('--ssl_keyfi=') || self.startsWith('--ssl_keyfil.')
+                          || self.startsWith('--ssl_keyfil=') || self.startsWith('--ssl_keyfile.') || self.startsWith('--ssl_keyfile=')))
                       - message: 'vLLM''s --config cannot be set here: list that file''s flags in engineArgs, or
                           after the `--`'
-                        rule: type(self) in [int] || !(self in ['--c', '--co', '--con', '--conf', '--confi', '--config']
-                          || self.startsWith('--c.') || self.startsWith('--c=') || self.startsWith('--co.') || self.startsWith('--co=')
-                          || self.startsWith('--con.') || self.startsWith('--con=') || self.startsWith('--conf.')
-                          || self.startsWith('--conf=') || self.startsWith('--confi.') || self.startsWith('--confi=')
-                          || self.startsWith('--config.') || self.startsWith('--config='))
+                        rule: type(self) in [int] || !((self.startsWith('--c')) && (self in ['--c', '--co', '--con',
+                          '--conf', '--confi', '--config'] || self.startsWith('--c.') || self.startsWith('--c=')
+                          || self.startsWith('--co.') || self.startsWith('--co=') || self.startsWith('--con.') ||
+                          self.startsWith('--con=') || self.startsWith('--conf.') || self.startsWith('--conf=')
+                          || self.startsWith('--confi.') || self.startsWith('--confi=') || self.startsWith('--config.')
+                          || self.startsWith('--config=')))
                       - message: cannot be passed to vLLM; remove it
                         rule: self != '--'
                       anyOf:
@@ -453,8 +462,9 @@ spec:
                     - message: names no image; give one such as example.com/vllm:1.0
                       rule: self.matches(r'^([!-~]+)$')
                   podTemplate:
-                    description: Laid over this role's pods, for all that has no field here. Maps merge, lists of
-                      named items merge by name, and other values replace. The container is named engine.
+                    description: A pod's metadata and spec, laid over this role's pods, for all that has no field
+                      here. Maps merge, lists of named items merge by name, and other values replace. The container
+                      is named engine.
                     type: object
                     maxProperties: 64
                     x-kubernetes-validations: &id007
@@ -612,8 +622,9 @@ spec:
                     maxLength: 1024
                     x-kubernetes-validations: *id006
                   podTemplate:
-                    description: Laid over this role's pods, for all that has no field here. Maps merge, lists of
-                      named items merge by name, and other values replace. The container is named engine.
+                    description: A pod's metadata and spec, laid over this role's pods, for all that has no field
+                      here. Maps merge, lists of named items merge by name, and other values replace. The container
+                      is named engine.
                     type: object
                     maxProperties: 64
                     x-kubernetes-validations: *id007
@@ -726,8 +737,9 @@ spec:
                           - type: integer
                           - type: string
                   podTemplate:
-                    description: Laid over the router's pods, for all that has no field here. Maps merge, lists
-                      of named items merge by name, and other values replace. The container is named router.
+                    description: A pod's metadata and spec, laid over the router's pods, for all that has no field
+                      here. Maps merge, lists of named items merge by name, and other values replace. The container
+                      is named router.
                     type: object
                     maxProperties: 64
                     x-kubernetes-validations: *id007
@@ -990,8 +1002,9 @@ spec:
                 minimum: 1
                 default: 300
               podTemplate:
-                description: Laid over both roles' pods, before a role's own, for all that has no field here. Maps
-                  merge, lists of named items merge by name, and other values replace. The container is named engine.
+                description: A pod's metadata and spec, laid over both roles' pods, before a role's own, for all
+                  that has no field here. Maps merge, lists of named items merge by name, and other values replace.
+                  The container is named engine.
                 type: object
                 maxProperties: 64
                 x-kubernetes-validations: *id007

@@ -1,0 +1,131 @@
+"""Specs that pydantic and a real API server must judge alike. Each is laid over `{model: a/b}`."""
+
+import yaml
+
+from kvbaton.spec.owned import MAX_ARGS
+
+GOOD = [
+    "{}",
+    "{prefill: null, engineArgs: null, podTemplate: {spec: null}}",
+    "{model: 'modèles/小 small', servedName: 'my model $(HOME); ls'}",
+    "{engineArgs: [--max-model-len, 4096, --seed, -1, --gpu-memory-utilization, '0.9', --x=a b, '', -]}",
+    """{engineArgs: [--additional-config, '{"a": 1}'], decode: {engineArgs: [--additional-config.b, 2]}}""",
+    "{engineArgs: [--enable-expert-parallel, -ep, --distributed-executor-backend, mp, -dc, -O3, -cc.mode=0]}",
+    "{engineArgs: [--model-impl, --config-format, --grpc-port, --prefill-schedule-interval]}",
+    '{env: [{name: A, value: 1}, {name: b.c, value: "x\\ny"}, {name: EMPTY}], decode: {env: [{name: A}]}}',
+    "{env: [{name: A, valueFrom: {secretKeyRef: {name: s, key: k, optional: true}}}]}",
+    "{resources: {requests: {cpu: 2, memory: 1.5Gi}, limits: {cpu: '2.5', rdma/hca: 0}}, sharedMemory: 1024}",
+    "{sharedMemory: 0.5Gi, router: {resources: {limits: {cpu: 100m}}, serviceType: NodePort, replicas: 64}}",
+    "{weights: {hostPath: /data, subPath: a..b/c}}",
+    "{weights: {persistentVolumeClaim: a.b-c, tokenSecret: {name: hub, key: .token}}}",
+    "{weights: {subPath: ''}}",
+    "{image: 'registry.example.com:5000/a/b@sha256:00', imagePullSecrets: [{name: a}]}",
+    "{network: {host: true, interface: bond0.10}, scheduling: {gang: volcano, queue: default}}",
+    "{decode: {tensorParallel: 16, nodes: 2, executor: ray}, prefill: {dataParallel: 4, nodes: 2}}",
+    "{decode: {tensorParallel: 4, dataParallel: 2, nodes: 4}}",
+    "{decode: {maxSurge: 0, strategy: Recreate}, prefill: {maxSurge: 0, maxUnavailable: 1}}",
+    "{decode: {tensorParallel: 8}}",
+    "{decode: {tensorParallel: 16}, ascend: {generation: A3, resourceName: huawei.com/ascend-1980}}",
+    "{decode: {tensorParallel: 32}, accelerator: cuda}",
+    "{prefill: {tensorParallel: 32}, router: {split: never}}",
+    "{podTemplate: {metadata: {labels: {a: b}}, spec: {priority: 5, hostIPC: no, containers: [{name: x}]}}}",
+]
+
+# Each with the path, and words that both must say. The API server has words of its own for limits and types.
+BAD = [
+    ("{model: ''}", "spec.model", "names no model"),
+    ("{model: '  '}", "spec.model", "names no model"),
+    ("{model: --help}", "spec.model", "names no model"),
+    ('{model: "a/b\\n"}', "spec.model", "names no model"),
+    ('{servedName: "a\\u00a0b"}', "spec.servedName", "is no name"),
+    ("{model: null}", "spec.model", "equired"),
+    ("{accelerator: tpu}", "spec.accelerator", "ascend"),
+    ("{decode: {replicas: 0}}", "spec.decode.replicas", "greater than or equal to 1"),
+    ("{decode: {nodes: 0}}", "spec.decode.nodes", "greater than or equal to 1"),
+    ("{decode: {dataParallel: 0, nodes: 2}}", "spec.decode.dataParallel", "greater than or equal to 1"),
+    ("{prefill: {tensorParallel: -2}}", "spec.prefill.tensorParallel", "greater than or equal to 1"),
+    ("{prefill: {maxSurge: -1}}", "spec.prefill.maxSurge", "greater than or equal to 0"),
+    ("{router: {replicas: 65}}", "spec.router.replicas", "less than or equal to 64"),
+    ("{drainSeconds: 0}", "spec.drainSeconds", "greater than or equal to 1"),
+    ("{sharedMemory: 0}", "spec.sharedMemory", "must be more than 0"),
+    ("{sharedMemory: 0.0Gi}", "spec.sharedMemory", "must be more than 0"),
+    ("{sharedMemory: 16GB}", "spec.sharedMemory", "16Gi"),
+    ("{resources: {limits: {cpu: -1}}}", "spec.resources.limits.cpu", ""),
+    ("{router: {resources: {requests: {memory: lots}}}}", "spec.router.resources.requests.memory", "amount"),
+    ("{decode: {kvCache: c8}}", "spec.decode.kvCache", "auto"),
+    ("{prefill: {kvCache: auto}}", "spec.prefill.kvCache", "field"),
+    ("{decode: {dataParallel: 3, tensorParallel: 2, nodes: 2}}", "spec.decode", "dataParallel must be a mul"),
+    (
+        "{prefill: {tensorParallel: 3, nodes: 2}}",
+        "spec.prefill",
+        "x dataParallel must be a multiple of nodes",
+    ),
+    ("{decode: {maxSurge: 0}}", "spec.decode", "cannot both be 0"),
+    ("{decode: {tensorParallel: 16}}", "spec", "decode pod would need more than the 8 NPUs of an A2"),
+    ("{accelerator: ascend, ascend: {generation: A3}, prefill: {dataParallel: 32}}", "spec", "prefill.nodes"),
+    ("{weights: {hostPath: /a, persistentVolumeClaim: b}}", "spec.weights", "not both"),
+    ("{weights: {subPath: a}}", "spec.weights", "subPath needs"),
+    ("{weights: {hostPath: data}}", "spec.weights.hostPath", "must start with /"),
+    ("{weights: {hostPath: /a, subPath: b/..}}", "spec.weights.subPath", "relative path"),
+    ("{weights: {hostPath: /a, subPath: /b}}", "spec.weights.subPath", "relative path"),
+    (
+        "{weights: {persistentVolumeClaim: My_Claim}}",
+        "spec.weights.persistentVolumeClaim",
+        "no Kubernetes name",
+    ),
+    ("{apiKeySecret: {name: a}}", "spec.apiKeySecret.key", "equired"),
+    ("{apiKeySecret: {name: a, key: 'b c'}}", "spec.apiKeySecret.key", "no key of a Secret"),
+    ('{imagePullSecrets: [{name: "a\\n"}]}', "spec.imagePullSecrets[0].name", "no Kubernetes name"),
+    ("{decode: {image: 'a b'}}", "spec.decode.image", "names no image"),
+    ("{network: {interface: 'eth0,eth1'}}", "spec.network.interface", "such as eth0"),
+    ("{network: {interface: abcdefghijklmnop}}", "spec.network.interface", "15"),
+    ("{network: {host: maybe}}", "spec.network.host", "must be"),
+    ("{ascend: {resourceName: Ascend910}}", "spec.ascend.resourceName", "no resource's name"),
+    ("{env: [{name: KVBATON_SECRET, value: a}]}", "spec.env[0].name", "is set by kvbaton itself"),
+    ("{decode: {env: [{name: A}, {name: 1A}]}}", "spec.decode.env[1].name", "no variable's name"),
+    ("{env: [{name: A}, {name: A}]}", "spec.env", "A"),
+    ('{env: [{name: A, value: "a\\0"}]}', "spec.env[0].value", "NUL"),
+    ("{env: [{name: A, value: b, valueFrom: {fieldRef: {}}}]}", "spec.env[0]", "not both"),
+    ("{env: {A: b}}", "spec.env", ""),
+    ("{podTemplate: {nodeSelector: {a: b}}}", "spec.podTemplate", "only metadata and spec"),
+    ("{router: {podTemplate: {tolerations: []}}}", "spec.router.podTemplate.tolerations", "must be"),
+    ("{decode: {podTemplate: {spec: []}}}", "spec.decode.podTemplate.spec", "must be"),
+    ("{engineArgs: [seed, 1]}", "spec.engineArgs", "follows no flag"),
+    ("{engineArgs: [1]}", "spec.engineArgs", "follows no flag"),
+    ("{engineArgs: [--seed 1]}", "spec.engineArgs", "items"),
+    ('{engineArgs: [--x, "a\\0"]}', "spec.engineArgs", ""),
+    ("{engineArgs: [--x, --]}", "spec.engineArgs", "cannot be passed to vLLM"),
+    ("{engineArgs: [--x, {a: 1}]}", "spec.engineArgs[1]", ""),
+    ("{prefill: {engineArgs: [-tp, 2]}}", "spec.prefill.engineArgs", "set prefill.tensorParallel"),
+    ("{decode: {engineArgs: [--data_parallel_size=2]}}", "spec.decode.engineArgs", "decode.dataParallel"),
+    ("{engineArgs: [--seed, 1, --master-addr, a]}", "spec.engineArgs", "decode.nodes"),
+    (f"{{engineArgs: [{'--x, ' * (MAX_ARGS + 1)}]}}", "spec.engineArgs", str(MAX_ARGS)),
+]
+
+# Every flag of vLLM's that kvbaton owns, and its short form.
+OWNED_FLAGS = """
+    --model --host --port --tensor-parallel-size -tp --pipeline-parallel-size -pp
+    --decode-context-parallel-size -dcp --prefill-context-parallel-size -pcp
+    --data-parallel-size -dp --data-parallel-size-local -dpl --data-parallel-rank -dpn
+    --data-parallel-start-rank -dpr --data-parallel-address -dpa --data-parallel-rpc-port -dpp
+    --data-parallel-backend -dpb --data-parallel-hybrid-lb --no-data-parallel-hybrid-lb -dph
+    --data-parallel-external-lb --no-data-parallel-external-lb -dpe
+    --data-parallel-multi-port-external-lb -dpm --data-parallel-supervisor-port
+    --nnodes -n --node-rank -r --master-addr --master-port --kv-transfer-config --kv-events-config
+    --api-key --uds --grpc --headless --ssl-certfile --ssl-keyfile --config
+""".split()  # noqa: SIM905
+
+
+def owned_spellings():
+    """Abbreviated, with underscores in all or some places, and with a value or a key attached."""
+    names = {"-t", "-pc", "-n2", "-r1", *OWNED_FLAGS}
+    for flag in (flag for flag in OWNED_FLAGS if flag.startswith("--")):
+        for form in (flag[2:], flag[2:].replace("-", "_"), flag[2:].replace("-", "_", 1)):
+            names |= {f"--{form[:end]}" for end in range(1, len(form) + 1)}
+    return sorted(name + tail for name in names for tail in ("", "=2", ".key"))
+
+
+def resource(fields, name="chat"):
+    spec = {"model": "a/b"} | (yaml.safe_load(fields) if isinstance(fields, str) else fields)
+    head = {"apiVersion": "kvbaton.io/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": name}}
+    return yaml.safe_dump(head | {"spec": spec}, sort_keys=False)
