@@ -1,5 +1,7 @@
 """What a model's config.json already rules out. The engine judges the rest, once it has loaded."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +24,8 @@ def check_fit(spec: Spec, role: Role, config: Mapping[str, Any]) -> None:
     args = spec.args_of(role)
     if has_flag(args, "--hf-overrides"):
         return  # the engine will run another config than this one
+    # Families name their experts in many ways and at any depth, so any mention of them counts.
+    has_experts = bool(re.search("expert|moe", json.dumps(config), re.IGNORECASE))
     if isinstance(config.get("text_config"), dict):
         config = config["text_config"]
 
@@ -37,12 +41,26 @@ def check_fit(spec: Spec, role: Role, config: Mapping[str, Any]) -> None:
     heads = _count(config, "num_attention_heads") or _count(config, "n_head")
     if heads is None:
         return
+    if not has_experts:
+        _check_dense(spec, role)
     kv_heads = _count(config, "num_key_value_heads") or heads
     size = spec.workers(role).tensor_parallel
     if size not in (sizes := _tensor_parallel_sizes(heads, kv_heads)):
         raise KvbatonError(
             f"{role} TP {size} does not fit the {heads} attention heads and {kv_heads} KV heads of "
             f"{spec.model}: use one of {', '.join(map(str, sizes))}"
+        )
+
+
+def _check_dense(spec: Spec, role: Role) -> None:
+    workers = spec.workers(role)
+    if workers.expert_parallel:
+        raise KvbatonError(f"{role}.expertParallel is set, but {spec.model} has no experts: remove it")
+    # vLLM makes a dense model's copies independent, but only on each copy's first node.
+    if workers.executor == "native" and workers.nodes > workers.data_parallel > 1:
+        raise KvbatonError(
+            f"vLLM cannot spread each of {role}'s {workers.data_parallel} data-parallel ranks over several "
+            f"nodes, as {spec.model} has no experts: use replicas in place of dataParallel"
         )
 
 

@@ -76,7 +76,7 @@ def launch(spec: Spec, role: Role, *, host: str, port: int, machine: Machine, pl
         *("--kv-transfer-config", _transfer_config(spec, role, roll_address(workers, place, port))),
         # vLLM adds up repeats of this flag, so the user's middleware joins ours.
         *("--middleware", "kvbaton.engine.routes.WorkerRoutes"),
-        *_defaults(spec, theirs, machine),
+        *_defaults(spec, workers, theirs, machine),
         *theirs,
     )
     defaults = device_env(spec) | _network_env(spec, workers, address, machine)
@@ -115,7 +115,7 @@ def _transfer_config(spec: Spec, role: Role, roll: str | None) -> str:
     )
 
 
-def _defaults(spec: Spec, theirs: tuple[str, ...], machine: Machine) -> list[str]:
+def _defaults(spec: Spec, workers: Workers, theirs: tuple[str, ...], machine: Machine) -> list[str]:
     defaults: list[tuple[str, ...]] = [
         # Offline, vLLM would name the model after the path of its snapshot.
         ("--served-model-name", spec.served_name or spec.model),
@@ -130,6 +130,8 @@ def _defaults(spec: Spec, theirs: tuple[str, ...], machine: Machine) -> list[str
         # A size in bytes would silently beat the user's share of the memory.
         if not any(has_flag(theirs, f"--{kind}-memory-utilization") for kind in ("gpu", "device")):
             defaults.append(("--kv-cache-memory-bytes", str(CACHE_BYTES)))
+        if workers.data_parallel > 1 and _rank_joins_scheduler(workers, machine):
+            defaults.append(("--distributed-executor-backend", "uni"))
     return [item for default in defaults if not has_flag(theirs, default[0]) for item in default]
 
 
@@ -154,12 +156,17 @@ def _cpu_env(workers: Workers, theirs: tuple[str, ...], machine: Machine) -> dic
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }
     env = {name: machine.settings.get(name, value) for name, value in defaults.items()}
-    # Saves a process, but vLLM can bind threads only in a process of their own.
-    if workers.ranks == 1 and env["VLLM_CPU_OMP_THREADS_BIND"] == "nobind":
+    if _rank_joins_scheduler(workers, machine):
         env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     if machine.ranks * _threads(env["OMP_NUM_THREADS"]) > machine.cores:
         env["KVBATON_SHARED_CORES"] = "1"
     return env
+
+
+def _rank_joins_scheduler(workers: Workers, machine: Machine) -> bool:
+    """That saves a CPU engine a process, but vLLM can bind threads only in a process of their own."""
+    unbound = machine.settings.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind"
+    return unbound and workers.tensor_parallel == 1 and workers.executor == "native"
 
 
 def _threads(setting: str) -> int:

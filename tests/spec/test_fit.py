@@ -50,3 +50,19 @@ def test_an_unsupported_cache_is_refused_by_name(config, kind):
 )
 def test_what_the_config_does_not_settle_is_left_to_the_engine(config, args):
     check(config, 3, args)
+
+
+@pytest.mark.parametrize(
+    ("workers", "cure"),
+    [
+        ({"expertParallel": True}, "decode.expertParallel is set, but a/b has no experts"),
+        ({"tensorParallel": 2, "dataParallel": 2, "nodes": 4}, "use replicas"),
+    ],
+)
+def test_layouts_that_need_experts_are_refused_for_a_dense_model(workers, cure):
+    spec = Spec.model_validate({"model": "a/b", "decode": workers})
+    with pytest.raises(KvbatonError, match=cure):
+        check_fit(spec, "decode", GROUPED)
+    check_fit(spec, "prefill", GROUPED)
+    for experts in ({"num_local_experts": 8}, {"ffn_config": {"moe_top_k": 2}}):
+        check_fit(spec, "decode", GROUPED | experts)
