@@ -48,6 +48,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
+            - name: KVBATON_POD_IP
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.podIP
             # Where Ascend's container runtime is a node's default, this keeps the NPUs out of the pod.
             - name: ASCEND_VISIBLE_DEVICES
               value: void
