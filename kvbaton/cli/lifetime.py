@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -9,6 +10,8 @@ from typing import Any, TypeVar
 import uvloop
 
 T = TypeVar("T")
+
+_REAP_SECONDS = 1.0
 
 
 def run_until_stopped(main: Coroutine[Any, Any, None], drain: Callable[[], None] | None = None) -> None:
@@ -35,8 +38,25 @@ async def _stoppable(main: Coroutine[Any, Any, None], drain: Callable[[], None] 
         numbers.append(signal.SIGHUP)
     for number in numbers:
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
-    with contextlib.suppress(asyncio.CancelledError):
-        await task
+    reaper = asyncio.create_task(_reap_orphans())
+    try:
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+    finally:
+        reaper.cancel()
+
+
+async def _reap_orphans() -> None:
+    """A container's first process inherits whatever `kubectl exec` leaves behind."""
+    seen = None
+    while os.getpid() == 1:
+        await asyncio.sleep(_REAP_SECONDS)
+        with contextlib.suppress(ChildProcessError):
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            # The loop collects its own children at once, and must be the one to do it.
+            if ended and ended.si_pid == seen:
+                os.waitpid(ended.si_pid, 0)
+            seen = ended.si_pid if ended else None
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:

@@ -21,7 +21,7 @@ def eventually(condition, seconds=90):
 
 
 class Command:
-    def __init__(self, args, folder, env):
+    def __init__(self, args, folder, env, under=()):
         self._mark = uuid.uuid4().hex
         self._out, self._err = folder / f"{self._mark}.out", folder / f"{self._mark}.err"
         ours = {"KVBATON_TEST_MARK": self._mark, "TMPDIR": str(folder)}
@@ -29,7 +29,7 @@ class Command:
         env = {**os.environ, **ours, "SPT_NOENV": "1", **env}
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "kvbaton", *map(str, args)],
+                [*under, sys.executable, "-m", "kvbaton", *map(str, args)],
                 stdout=out,
                 stderr=err,
                 env={name: value for name, value in env.items() if value is not None},
@@ -58,14 +58,6 @@ class Command:
         assert len(self.err.splitlines()) == 1, self.err
         assert self.err.startswith("kvbaton: error: ")
         return self.err
-
-    def last_error(self, seconds=90):
-        """The same, where warnings may come first."""
-        assert self.process.wait(seconds) > 0
-        *earlier, line = self.err.splitlines()
-        assert all(each.startswith("kvbaton: warning: ") for each in earlier), self.err
-        assert line.startswith("kvbaton: error: ")
-        return line
 
     def state(self):
         """What a worker's control port says, having checked that its probes agree."""

@@ -10,14 +10,14 @@ from tests.cli.commands import Command, eventually
 
 @pytest.fixture
 def kvbaton():
-    """Starts the command with the given words and variables, where None unsets one."""
+    """Starts the command with the given words and variables, where None unsets one, `under` a wrapper."""
     commands = []
     # Not under tmp_path, which is too long for the paths of vLLM's Unix sockets.
     with tempfile.TemporaryDirectory() as folder:
 
-        def start(*args, **env):
+        def start(*args, under=(), **env):
             unset = dict.fromkeys(["KVBATON_API_KEY", "KVBATON_SECRET", "VLLM_API_KEY", "VLLM_HOST_IP"])
-            commands.append(Command(args, Path(folder), {**unset, **env}))
+            commands.append(Command(args, Path(folder), {**unset, **env}, under))
             return commands[-1]
 
         yield start

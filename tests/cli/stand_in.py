@@ -98,13 +98,15 @@ def lose_peer(*_):
 
 def crash(*_):
     print("RuntimeError: Engine core initialization failed. See root cause above.")
-    sys.exit("kvbaton.errors.KvbatonError: the [bold] cache is odd: mend it")
+    sys.exit(f"kvbaton.errors.KvbatonError: the [bold] cache is odd{script.get('detail', '')}: mend it")
 
 
 signal.signal(signal.SIGUSR1, crash)
 signal.signal(signal.SIGUSR2, lose_peer)
 deaf = "trap '' TERM; " if script.get("deaf") else ""
-family = subprocess.Popen(["sh", "-c", f"{deaf}sleep 300 & echo; wait"], stdout=subprocess.PIPE)
+family = subprocess.Popen(
+    ["sh", "-c", f"{deaf}sleep 300 & echo; wait"], stdout=subprocess.PIPE, start_new_session="stray" in script
+)
 family.stdout.readline()
 record = {"pid": os.getpid(), "role": role, "host": args.host, "argv": sys.argv[1:], "env": dict(os.environ)}
 (folder / f"{os.getpid()}.part").write_text(json.dumps(record))

@@ -1,13 +1,18 @@
 """One worker as a pod runs it: its probes, its drain, and its watch on the engine's progress."""
 
 import os
+import re
 import signal
+import socket
+import subprocess
 import time
 
 import httpx
+import psutil
 import pytest
 
 from kvbaton.protocol.cluster import SETTLE_SECONDS
+from tests.cli.commands import eventually
 
 BUSY = {"kvbaton_requests_open": 1, "kvbaton_requests_unfinished": 1, "vllm:num_requests_running": 1}
 
@@ -82,3 +87,39 @@ def test_an_engine_that_stops_making_progress_is_stopped(worker, stand_ins):
     stand_ins.report(BUSY)
     assert "decode stopped: it had requests to run but made no progress for 1 s" in decode.error()
     assert not decode.processes()
+
+
+def test_the_last_line_fits_what_kubernetes_keeps_though_a_stray_holds_the_output(kvbaton, stand_ins, model):
+    env = stand_ins.env(decode="crash", detail="é" * 5000, stray=True)
+    decode = kvbaton("decode", model, "--port", 0, **env)
+    line = decode.error(30)
+    assert len(line.encode()) < 2000
+    assert re.search("the .bold. cache is oddé+ ... é+: mend it$", line)
+    assert not decode.processes()
+
+
+def test_peers_use_the_named_interface_and_the_api_stays_on_the_host(worker, stand_ins):
+    decode = worker("--host", "127.0.0.2", "--interface", "lo")
+    (engine,) = stand_ins.started(1)
+    assert (engine["host"], engine["env"]["VLLM_HOST_IP"]) == ("127.0.0.2", "127.0.0.1")
+    assert "Its state: http://127.0.0.2:" in decode.out
+
+
+@pytest.mark.slow
+def test_as_a_containers_first_process_it_reaps_orphans_and_hears_sigterm(worker, kvbaton, model):
+    container = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if subprocess.run([*container, "true"]).returncode:
+        pytest.skip("this machine does not let users make PID namespaces")
+    decode = worker("--drain-seconds", 60, under=[*container, "sh", "-c", 'sleep 2 & exec "$@"', "sh"])
+    (first,) = psutil.Process(decode.process.pid).children()
+    eventually(lambda: len(first.children()) == 1, 15)  # the guard alone
+    first.terminate()
+    assert decode.process.wait(30) == 0
+
+    with socket.create_server(("127.0.0.1", 0)) as hub:  # it never answers, so the checks never end
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HUB_OFFLINE": None}
+        checking = kvbaton("decode", "a/b", "--port", 0, under=container, HF_HOME=str(model), **env)
+        hub.settimeout(60)
+        with hub.accept()[0]:
+            psutil.Process(checking.process.pid).children()[0].terminate()
+            assert checking.process.wait(5) == 0
