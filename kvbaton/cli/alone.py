@@ -23,6 +23,7 @@ from kvbaton.cli.preflight import preflight
 from kvbaton.cli.secret import warn_without_secret
 from kvbaton.cli.worker import running
 from kvbaton.errors import KvbatonError
+from kvbaton.protocol.cluster import SETTLE_SECONDS
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.launch import Launch, Place, launch
@@ -78,7 +79,7 @@ def _run(spec: Spec, role: Role, seat: Seat, sockets: contextlib.ExitStack) -> N
     node = Node(
         seat.rank,
         terms,
-        seat.drain_seconds or 0,
+        0 if seat.drain_seconds is None else SETTLE_SECONDS + seat.drain_seconds,
         lambda leader: running(*command(plan(leader)), sys.stdout.buffer),
     )
     member: Leader | Follower

@@ -51,7 +51,7 @@ def test_a_drain_ends_on_time_and_says_what_it_cut_off(worker, stand_ins):
     decode = worker("--drain-seconds", 1)
     decode.process.terminate()
     assert decode.process.wait(30) == 0
-    assert "the drain ended after 1 s with 1 requests and 0 hand-overs open" in decode.err
+    assert f"the drain ended after {SETTLE_SECONDS + 1} s with 1 requests and 0 hand-overs open" in decode.err
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from kvbaton.cli.worker import Worker
 class Node:
     rank: int
     terms: Terms
-    drain_seconds: int  # 0 stops the engine at once
+    drain_seconds: int  # for all of a drain, its settling included; 0 stops the engine at once
     # Runs this node's part of the engine, given the leader's IP address.
     engine: Callable[[str], AbstractAsyncContextManager[Worker]]
     phase: str = "starting"
