@@ -73,9 +73,7 @@ class Api:
         self._client = DynamicClient(client)
         self._turns = asyncio.Semaphore(_CONCURRENCY)
 
-    async def list(
-        self, kind: str, namespace: str | None, **selectors: Any
-    ) -> tuple[list[Object], int]:
+    async def list(self, kind: str, namespace: str | None, **selectors: Any) -> tuple[list[Object], int]:
         """The objects, and the resource version that they are as new as."""
         found = await self._call("get", KINDS[kind].path(namespace), **selectors)
         stated = {"apiVersion": KINDS[kind].api_version, "kind": kind}

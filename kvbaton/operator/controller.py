@@ -111,7 +111,7 @@ def _kopf_setup(controller: Controller) -> dict[str, Any]:
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True  # or it would need to watch all namespaces and definitions
-    kopf.on.login(registry=registry)(kopf.login_via_async_client)
+    kopf.on.login(registry=registry)(kopf.login_via_client)
     kopf.on.probe(id="resources", registry=registry)(controller.check)
     for kind, how in WATCHED.items():
         kopf.on.event(how.api_version, how.plural, id=kind, registry=registry)(controller.heard)

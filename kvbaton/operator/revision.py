@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -64,7 +65,7 @@ class Revision:
 
     @property
     def spec(self) -> Spec:
-        return Spec.model_validate(self.data)
+        return _parsed(msgspec.json.encode(self.data))
 
     def noting(self, **changes: Any) -> "Revision":
         return replace(self, notes=msgspec.structs.replace(self.notes, **changes))
@@ -91,6 +92,12 @@ class Revision:
         return cls(
             labels[ROLE], labels[REVISION], record["revision"], record["data"]["spec"], admitted, notes
         )
+
+
+@lru_cache(maxsize=4096)
+def _parsed(data: bytes) -> Spec:
+    """Each engine needs its revision's spec in every pass, and parsing it would be most of the pass."""
+    return Spec.model_validate(msgspec.json.decode(data))
 
 
 def target(spec: Spec, role: Role, known: Iterable[Revision], settings: Settings) -> Revision:

@@ -176,8 +176,11 @@ def _rolled_out(facts: Facts, parts: Mapping[str, Verdict]) -> Verdict:
         return _first_cause(faults or unmet)
     if facts.router_trouble:
         return Verdict("False", "RouterUnreachable", facts.router_trouble)
-    if left := sum(len(fleet.groups) - fleet.workers.replicas for fleet in trial.fleets.values()):
-        return Verdict("False", "InProgress", f"{left} engines are still to drain")
+    for fleet in trial.fleets.values():
+        if left := [
+            g.name for g in fleet.groups if not g.lost and g not in fleet.new[: fleet.workers.replicas]
+        ]:
+            return Verdict("False", "InProgress", f"still to drain: {', '.join(left)}")
     return Verdict("True", "Complete", "every pod matches the spec")
 
 
