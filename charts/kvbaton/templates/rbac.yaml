@@ -41,14 +41,18 @@ rules:
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, delete]
+    verbs: [list, watch]
   # It makes each deployment's Secret, and reads none.
   - apiGroups: [""]
-    resources: [secrets, events]
+    resources: [secrets]
     verbs: [create]
+  # Only an Event tells of a failed mount, or of a pod that was refused.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, create]
   - apiGroups: [scheduling.volcano.sh]
     resources: [podgroups]
-    verbs: [create, patch]
+    verbs: [get, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
