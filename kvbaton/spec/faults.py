@@ -37,7 +37,7 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
         case "model_type" | "dict_type":
             wanted = "a set of fields, each written `name: value`"
         case "string_type":
-            wanted = "text, so put it in quotes"
+            wanted = "text" if fault["input"] is None else "text, so put it in quotes"
         case "int_parsing" | "int_type" | "int_from_float":
             wanted = "a whole number"
         case "bool_parsing" | "bool_type":

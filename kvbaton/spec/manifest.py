@@ -111,8 +111,11 @@ def _place(mark: yaml.Mark | None) -> str:
     """The line is quoted with escapes, since the cause is often a tab or a no-break space."""
     if mark is None or mark.buffer is None:
         return "it"
-    text = mark.buffer.splitlines()[mark.line].rstrip("\0")
-    return f"line {mark.line + 1} ({text[:60]!r})"
+    lines = mark.buffer.splitlines()
+    # After a key, a no-break space makes its line plain text, at which YAML stumbles only on the next.
+    number = mark.line - 1 if mark.line and ":\xa0" in lines[mark.line - 1] else mark.line
+    text = lines[number].rstrip("\0")
+    return f"line {number + 1} ({text[:60]!r})"
 
 
 def _check_tree(root: yaml.Node) -> None:

@@ -149,6 +149,7 @@ UNREADABLE = {
     "misspelled model": (f"{HEAD}spec: {{modle: a/b}}".encode(), "did you mean model?"),
     "no model": (f"{HEAD}spec: {{}}".encode(), "spec.model is required"),
     "another version": (CLEAN.replace("v1alpha1", "v9").encode(), "must be 'kvbaton.io/v1alpha1'"),
+    "no-break space": (CLEAN.replace(": ", ":\xa0", 1).encode(), r"line 1 ('apiVersion:\xa0kvbaton"),
     "latin-1": (CLEAN.encode("latin-1"), "save it as UTF-8"),
     "huge": (b"#" * (2**20 + 1), "larger than 1 MiB"),
     "deep": (b"[" * 100 + b"]" * 100, "more than 64 levels"),
