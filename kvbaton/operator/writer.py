@@ -4,7 +4,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from kvbaton.operator.api import WATCHED, Api, ApiError
 from kvbaton.operator.events import Event, transitions
@@ -14,9 +14,6 @@ from kvbaton.operator.shared_objects import secret
 from kvbaton.operator.store import Store
 
 log = logging.getLogger(__name__)
-
-# Without these in place, stopping an engine could leave nothing that serves.
-_PREREQUISITES = ("ControllerRevision",)
 
 
 class Writer:
@@ -31,33 +28,26 @@ class Writer:
     async def carry_out(self, resource: Object, plan: Plan) -> dict[Key, str]:
         """Returns the objects that were refused, each with why."""
         events: list[Event] = []
-        refusals, started = {}, []
-        self._has_secret &= not plan.lacks_secret
-        for wanted in [secret(self.owner, ""), *plan.apply] if plan.apply else ():
-            try:
-                if wanted["kind"] == "Secret":
-                    events += await self._create_secret(replacing=plan.lacks_secret)
-                    continue
-                if wanted["kind"] == "StatefulSet" and not self._store.find(wanted):
-                    events += await self._apply(wanted, expected=False)
-                    started.append(wanted["metadata"]["name"])
-                else:
-                    events += await self._apply(wanted, expected=key(wanted) in self._applied)
-            except ApiError as error:
-                if not error.refusal:
-                    raise
-                refusals[key(wanted)] = f"{' '.join(key(wanted))} was refused: {error}"
+        refusals: dict[Key, str] = {}
+        new = [
+            key(each) for each in plan.apply if each["kind"] == "StatefulSet" and not self._store.find(each)
+        ]
+        if plan.apply and (plan.lacks_secret or not self._has_secret):
+            with _noting(refusals, ("Secret", self.owner.secret)):
+                events += await self._create_secret(replacing=plan.lacks_secret)
+        for wanted in plan.apply:
+            with _noting(refusals, key(wanted)):
+                events += await self._apply(wanted)
         self._applied = {name: self._applied[name] for name in map(key, plan.apply) if name in self._applied}
-        stopped = (
-            [] if any(kind in _PREREQUISITES for kind, _ in refusals) else await self._delete(plan.delete)
-        )
+        started = [name for kind, name in new if (kind, name) not in refusals]
+        # Without its record a revision takes no traffic, so stopping an engine could leave none that serves.
+        stopped = [] if "ControllerRevision" in dict(refusals.keys()) else await self._delete(plan.delete)
         for verb, names in (("Starting", started), ("Draining", stopped)):
             events += [Event(f"{verb}Engines", f"{verb} {', '.join(names)}")] if names else []
         await self._announce(events + await self._report(resource, plan.status))
         return refusals
 
-    async def _apply(self, wanted: Object, *, expected: bool) -> list[Event]:
-        """`expected` says that only someone else can have removed or changed it since it was last applied."""
+    async def _apply(self, wanted: Object) -> list[Event]:
         # One that is not watched may exist all the same: it may have lost our label, or be a user's own.
         live = self._store.find(wanted) or await self._api.get(wanted)
         if live and not self.owner.claims(live):
@@ -69,14 +59,12 @@ class Writer:
         self._applied[key(wanted)] = sent, _fingerprint(result)
         if wanted["kind"] in WATCHED:
             self._store.put(result, quietly=True)
-        if expected and last and last[0] == sent and (not live or _fingerprint(live) != _fingerprint(result)):
+        if last and last[0] == sent and (not live or _fingerprint(live) != _fingerprint(result)):
             fate = "changed" if live else "deleted"
             return [Event("DriftRepaired", f"{' '.join(key(wanted))} had been {fate}", warning=True)]
         return []
 
     async def _create_secret(self, *, replacing: bool) -> list[Event]:
-        if self._has_secret:
-            return []
         try:
             await self._api.create(secret(self.owner, secrets.token_urlsafe(32)))
         except ApiError as error:
@@ -112,6 +100,19 @@ class Writer:
             log.log(level, "%s/%s %s: %r", self.owner.namespace, self.owner.name, event.reason, event.message)
             with contextlib.suppress(ApiError):  # it is in the log, and must not hold up the work
                 await self._api.create(event.about(self.owner, time.time()))
+
+
+@contextlib.contextmanager
+def _noting(refusals: dict[Key, str], name: Key) -> Iterator[None]:
+    """One refused object does not keep the others from being made."""
+    try:
+        yield
+    except ApiError as error:
+        if not error.refusal:
+            raise
+        absent = name[0] == "PodGroup" and error.status == 404
+        cause = "this cluster has no Volcano: install it, or set scheduling.gang to none" if absent else error
+        refusals[name] = f"{' '.join(name)} was refused: {cause}"
 
 
 def _fingerprint(live: Object) -> str:
