@@ -60,7 +60,8 @@ class ApiError(Exception):
     @property
     def refusal(self) -> bool:
         """Whether the same request would meet the same answer."""
-        return self.status in (400, 403, 404, 413, 422)
+        # A field that does not exist is answered with 500, and so is a webhook that fails.
+        return self.status in (400, 403, 404, 413, 422, 500)
 
 
 class _Status(msgspec.Struct):

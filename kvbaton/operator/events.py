@@ -8,7 +8,7 @@ from kvbaton.operator.status import Verdict
 _MESSAGE_LENGTH = 1000
 # The conditions whose coming true is news. Ready and RolledOut repeat the others' faults, so those are not.
 _MILESTONES = ("Ready", "TransferVerified", "RolledOut")
-_OWN_FAULTS = ("InvalidSpec", "Refused", "RolledBack", "Waiting")
+_OWN_FAULTS = ("InvalidSpec", "OperatorError", "Refused", "RolledBack", "Waiting")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from kvbaton.operator.plan import Observed, Plan, plan
 from kvbaton.operator.router_client import RouterClient, RouterError
 from kvbaton.operator.routers import Router
 from kvbaton.operator.settings import Settings
+from kvbaton.operator.status import standstill
 from kvbaton.operator.store import Family, Store
 from kvbaton.operator.trial import ProbeRequest
 from kvbaton.operator.writer import Writer
@@ -66,7 +67,13 @@ class Reconciler:
 
     def _plan(self, resource: Object, observed: Observed) -> Plan:
         children = [each for each in self._store.family(self._family) if each["kind"] != KIND]
-        return plan(resource, replace(observed, objects=children), self._settings, time.time())
+        try:
+            return plan(resource, replace(observed, objects=children), self._settings, time.time())
+        except (
+            Exception
+        ) as error:  # as from a record that was edited by hand; the status must not stay silent
+            log.exception("%s/%s cannot be planned", *self._family)
+            return Plan(standstill(resource, "OperatorError", repr(error), time.time()), settled=True)
 
     async def _pass(self, resource: Object) -> float | None:
         """Returns the seconds until the next, if nothing changes."""
