@@ -17,7 +17,8 @@ _STAGES = {
 }
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_LINE = re.compile(r"(?:\(\S+ pid=\d+\) )*(?:\[rank\d+\]: )?(?:(?P<level>[A-Z]+) [\d-]+ [\d:.]+ \[\S+\] ?)?")
+_PROCESS = r"\(\S+ pid=\d+(?:, ip=\S+)?\) "  # Ray adds the address of a rank on another node
+_LINE = re.compile(rf"(?:{_PROCESS})*(?:\[rank\d+\]: )?(?:(?P<level>[A-Z]+) [\d-]+ [\d:.]+ \[\S+\] ?)?")
 _EXCEPTION = re.compile(r"(?:\w+\.)*(?P<type>\w*(?:Error|Exception))(?:: (?P<text>.*))?")
 _USAGE = re.compile(r"\S.*?: error: (.*)")
 _OURS = re.compile(r"KvbatonError: (.*)")

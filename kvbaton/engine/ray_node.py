@@ -100,7 +100,7 @@ def _started(node: RayNode) -> Iterator[Any]:
     head = f"[{node.head}]" if ":" in node.head else node.head
     meeting = {"gcs_server_port": node.port} if node.is_head else {"gcs_address": f"{head}:{node.port}"}
     Node.start_api_server = lambda *args, **kwargs: None
-    with tempfile.TemporaryDirectory(prefix="kvbaton-", ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder:
         # Every other port is left to the kernel, so that engines can share a host's network.
         params = RayParams(
             node_ip_address=node.address,

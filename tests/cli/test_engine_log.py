@@ -45,6 +45,10 @@ ValueError: Transformers does not recognize this architecture""",
         f"{CORE}Worker proc VllmWorker-1 died unexpectedly.\n{CORE}RuntimeError: cancelled",
         "Worker proc VllmWorker-1 died unexpectedly.",
     ),
+    "a rank on another Ray node": (
+        f"{CORE[:23]}\x1b[36m(RayWorkerProc pid=262, ip=192.0.2.2)\x1b[0m OSError: no space left\n{ECHO}",
+        "OSError: no space left",
+    ),
     "nothing but an echo": (ECHO, "it exited with status 1 and logged no cause"),
 }
 
