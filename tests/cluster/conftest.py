@@ -10,6 +10,10 @@ import pytest
 OUTSIDE = "not inside the test cluster: run `make test-cluster`, or `tests/cluster/cluster.sh exec pytest`"
 
 
+def _first_process(state):
+    return int((state / "init").read_text().split()[0])
+
+
 def _own_cluster():
     """The state folder of the cluster whose network this process is in, if KUBECONFIG is that cluster's.
 
@@ -17,7 +21,7 @@ def _own_cluster():
     """
     config = Path(os.environ.get("KUBECONFIG", ""))
     try:
-        first_process = int((config.parent / "init").read_text().split()[0])
+        first_process = _first_process(config.parent)
         inside = Path("/proc/self/ns/net").samefile(f"/proc/{first_process}/ns/net")
         isolated = b"cluster.sh\0boot\0" in Path(f"/proc/{first_process}/cmdline").read_bytes()
     except (OSError, ValueError, IndexError):
@@ -69,3 +73,12 @@ def namespace(kubectl):
     kubectl("wait", "--namespace", name, "--for=create", "serviceaccount/default")
     yield name
     kubectl("delete", "namespace", name, "--wait=false", "--ignore-not-found")
+
+
+@pytest.fixture(scope="session")
+def retag(cluster):
+    """`retag(image, name)` gives an image on the node a second name, as if a new release were loaded."""
+    enter = ("--target", _first_process(cluster), "--mount")
+    return lambda image, name: _program("nsenter")(
+        *enter, "ctr", "--namespace=k8s.io", "images", "tag", "--force", image, name
+    )
