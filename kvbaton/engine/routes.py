@@ -37,7 +37,7 @@ class WorkerRoutes:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"] if scope["type"] == "http" else ""
-        answer = self._app
+        answer: ASGIApp = self._app
         if path == "/metrics":
             await self._refresh_metrics(_scheduler(scope))
         elif path == routes.DESCRIPTOR_PATH or path.startswith(routes.TRANSFERS_PATH):
