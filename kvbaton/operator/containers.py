@@ -22,7 +22,7 @@ def literal(text: str) -> str:
 
 
 def from_field(name: str, path: str) -> Object:
-    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+    return {"name": name, "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": path}}}
 
 
 def from_secret(name: str, secret: str, key: str) -> Object:
