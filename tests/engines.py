@@ -28,6 +28,10 @@ MODEL = "tiny"  # the name that every engine serves
 SECRET = b"tests"
 MAX_RANKS = 6
 MAX_MODEL_LEN = 4096
+SMALL = (
+    *("--served-model-name", MODEL, "--dtype", "float32", "--max-model-len", str(MAX_MODEL_LEN)),
+    *("--kv-cache-memory-bytes", str(32 << 20)),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,11 +96,7 @@ class Engine:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
-        args = [
-            *("--served-model-name", MODEL, "--dtype", "float32", "--max-model-len", str(MAX_MODEL_LEN)),
-            *("--kv-cache-memory-bytes", str(32 << 20)),
-            *wanted.args,
-        ]
+        args = [*SMALL, *wanted.args]
         role = "decode" if wanted.role == "plain" else wanted.role
         if wanted.role != "plain":
             args += ["--worker-extension-cls", "tests.inspector.Inspector"]

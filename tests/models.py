@@ -17,6 +17,7 @@ _SMALL = {
     "eos_token_id": 2,
 }
 _SIX = {**_SMALL, "num_attention_heads": 12, "num_key_value_heads": 6, "head_dim": 32}
+_EXPERTS = {"hidden_size": 128, "moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 2}
 
 # Name: (seed, model type, config).
 TINY = {
@@ -24,6 +25,7 @@ TINY = {
     "six-heads-retrained": (1, "llama", _SIX),
     "two-heads": (2, "llama", {**_SMALL, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}),
     "dense": (3, "gpt2", {**_SMALL, "hidden_size": 128, "num_attention_heads": 4}),
+    "experts": (5, "qwen3_moe", {**_SIX, **_EXPERTS}),
     "sliding": (4, "mistral", {**_SIX, "sliding_window": 256}),
 }
 

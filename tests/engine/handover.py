@@ -36,16 +36,18 @@ def request(prompt, **fields):
 
 
 class Attempt:
-    def __init__(self, prefill, decode, body, codec="none"):
+    def __init__(self, prefill, decode, body, codec="none", ranks=(0, 0)):
+        """`ranks` are the data-parallel ranks of prefill and of decode."""
         self.prefill, self.decode, self.body = prefill, decode, body
         self.id = uuid.uuid4().hex
         descriptor = prefill.private(routes.DESCRIPTOR_PATH)[1]
-        self.params = DecodeParams(self.id, descriptor["endpoints"][0], descriptor["boot_id"], codec)
+        self.params = DecodeParams(self.id, descriptor["endpoints"][ranks[0]], descriptor["boot_id"], codec)
+        self._headers = [{"x-data-parallel-rank": str(rank)} for rank in ranks]
 
     def offer(self, **fields):
         params = msgspec.to_builtins(PrefillParams(self.id))
         body = {**self.body, "max_tokens": 1, "kv_transfer_params": params, **fields}
-        status, answer = call(f"{self.prefill.url}/v1/completions", body)
+        status, answer = call(f"{self.prefill.url}/v1/completions", body, headers=self._headers[0])
         assert status == 200, answer
         return answer
 
@@ -53,7 +55,7 @@ class Attempt:
         return {**self.body, "kv_transfer_params": msgspec.to_builtins(self.params), **fields}
 
     def collect(self, **fields):
-        return call(f"{self.decode.url}/v1/completions", self.decode_body(**fields))
+        return call(f"{self.decode.url}/v1/completions", self.decode_body(**fields), headers=self._headers[1])
 
     def receipt(self):
         status, body = self.decode.private(routes.TRANSFERS_PATH + self.id)
