@@ -18,6 +18,7 @@ _LAYER_KINDS = {
     "mamba": _RECURRENT,
     "sliding_attention": _SLIDING,
 }
+_EXPERT_COUNTS = ("moe_num_experts", "n_routed_experts", "num_experts", "num_local_experts")
 
 
 def check_fit(spec: Spec, role: Role, config: Mapping[str, Any]) -> None:
@@ -38,6 +39,9 @@ def check_fit(spec: Spec, role: Role, config: Mapping[str, Any]) -> None:
             "choose a model with dense or grouped-query attention"
         )
 
+    if spec.accelerator in (None, "cpu") and any(_count(config, key) for key in _EXPERT_COUNTS):
+        _check_experts_on_cpu(spec, role)
+
     heads = _count(config, "num_attention_heads") or _count(config, "n_head")
     if heads is None:
         return
@@ -49,6 +53,16 @@ def check_fit(spec: Spec, role: Role, config: Mapping[str, Any]) -> None:
         raise KvbatonError(
             f"{role} TP {size} does not fit the {heads} attention heads and {kv_heads} KV heads of "
             f"{spec.model}: use one of {', '.join(map(str, sizes))}"
+        )
+
+
+def _check_experts_on_cpu(spec: Spec, role: Role) -> None:
+    """That build has no collective for them, and its kernel takes another rank's experts for its own."""
+    workers = spec.workers(role)
+    if workers.data_parallel > 1 or (workers.expert_parallel and workers.ranks > 1):
+        raise KvbatonError(
+            f"vLLM's CPU build cannot share out the experts of {spec.model}: remove {role}'s dataParallel "
+            "and expertParallel, and use tensorParallel or replicas"
         )
 
 

@@ -142,7 +142,10 @@ def main(folder, logs, layout):
         {routes.SECRET_VARIABLE: SECRET.decode(), "TMPDIR": scratch},
         PATH=f"{os.environ['PATH']}:/usr/sbin:/sbin",
     )
-    spec = Spec.model_validate({"model": folder, "engineArgs": [*SMALL, *CHUNKED], **json.loads(layout)})
+    args = [*SMALL, *CHUNKED]
+    if "expertParallel" in layout:
+        args += ["--worker-extension-cls", "tests.engine.experts.SharedExperts"]
+    spec = Spec.model_validate({"model": folder, "engineArgs": args, **json.loads(layout)})
     with contextlib.ExitStack() as stack:
         nodes = make_nodes(stack)
         prefill = Group(spec, "prefill", 8100, nodes, Path(logs))

@@ -60,9 +60,18 @@ def test_what_the_config_does_not_settle_is_left_to_the_engine(config, args):
     ],
 )
 def test_layouts_that_need_experts_are_refused_for_a_dense_model(workers, cure):
-    spec = Spec.model_validate({"model": "a/b", "decode": workers})
+    spec = Spec.model_validate({"model": "a/b", "accelerator": "ascend", "decode": workers})
     with pytest.raises(KvbatonError, match=cure):
         check_fit(spec, "decode", GROUPED)
     check_fit(spec, "prefill", GROUPED)
     for experts in ({"num_local_experts": 8}, {"ffn_config": {"moe_top_k": 2}}):
         check_fit(spec, "decode", GROUPED | experts)
+
+
+@pytest.mark.parametrize("workers", [{"dataParallel": 2}, {"tensorParallel": 2, "expertParallel": True}])
+def test_a_cpu_cannot_share_out_experts(workers):
+    spec = Spec.model_validate({"model": "a/b", "prefill": {"tensorParallel": 2}, "decode": workers})
+    with pytest.raises(KvbatonError, match="CPU build cannot share out the experts"):
+        check_fit(spec, "decode", GROUPED | {"num_experts": 8})
+    check_fit(spec, "prefill", GROUPED | {"num_experts": 8})
+    check_fit(spec, "decode", GROUPED | {"num_experts": None})
