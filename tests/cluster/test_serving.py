@@ -1,6 +1,5 @@
 """Real Helm, pods and vLLM. The tests that share `chat` leave it settled for the next."""
 
-import subprocess
 import time
 
 import httpx
@@ -65,23 +64,16 @@ def all_were_split(resource):
     return not any(counted(url, "kvbaton_router_fallbacks_total") for url in routers)
 
 
-def retag(cluster, image, tag):
-    node = ["nsenter", "--target", (cluster / "init").read_text().split()[0], "--mount"]
-    renamed = f"{image.rpartition(':')[0]}:{tag}"
-    subprocess.run(
-        [*node, "ctr", "--namespace=k8s.io", "images", "tag", "--force", image, renamed], check=True
-    )
+@pytest.fixture(scope="class")
+def chat(kubectl, tiny):
+    kubectl("create", "namespace", "fleet")
+    resource = Resource(kubectl, "fleet").apply(tiny_spec(tiny, router={"replicas": 2}))
+    yield resource.settles()
+    resource.delete()
+    kubectl("delete", "namespace", "fleet", "--wait=false")
 
 
 class TestOneFleet:
-    @pytest.fixture(scope="class")
-    def chat(self, kubectl, tiny):
-        kubectl("create", "namespace", "fleet")
-        resource = Resource(kubectl, "fleet").apply(tiny_spec(tiny, router={"replicas": 2}))
-        yield resource.settles()
-        resource.delete()
-        kubectl("delete", "namespace", "fleet", "--wait=false")
-
     def test_it_chats_through_the_service_with_the_cache_handed_over(self, chat):
         before = received(chat)
         question = {"model": MODEL, "messages": [{"role": "user", "content": "Hello " * 50}], "max_tokens": 8}
@@ -164,9 +156,9 @@ class TestOneFleet:
         assert all_were_split(chat)
 
     @pytest.mark.slow
-    def test_new_default_images_lose_no_request_and_restart_no_engine(self, chat, helm, cluster):
-        for kind in ("control", "cpu"):
-            retag(cluster, default_images()[kind], "next")
+    def test_new_default_images_lose_no_request_and_restart_no_engine(self, chat, helm, retag):
+        for image in map(default_images().get, ("control", "cpu")):
+            retag(image, f"{image.rpartition(':')[0]}:next")
         before = chat.runs("prefill"), chat.runs("decode")
         with no_request_fails(chat.url, MODEL, "helm upgrade"):
             install(helm, "--set", "images.tag=next")
