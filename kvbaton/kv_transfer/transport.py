@@ -16,6 +16,8 @@ SETTINGS = {
 
 
 def open_engine(host: str) -> Any:
+    if ":" in host:
+        os.environ.setdefault("MC_USE_IPV6", "1")  # read once, on import
     try:
         from mooncake.engine import TransferEngine
     except ImportError as error:
@@ -24,8 +26,6 @@ def open_engine(host: str) -> Any:
         ) from error
     for name, value in SETTINGS.items():
         os.environ.setdefault(name, value)
-    if ":" in host:
-        os.environ.setdefault("MC_USE_IPV6", "1")
     engine = TransferEngine()
     # The protocol named here chooses nothing: Mooncake takes RDMA where it finds a NIC, and else TCP.
     if engine.initialize(with_port(host, 0), "P2PHANDSHAKE", "tcp", ""):
