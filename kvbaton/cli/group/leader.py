@@ -70,6 +70,7 @@ class Leader:
             await self._tell(Drain())
             report.say(f"Draining, for up to {node.drain_seconds} s")
             await watch.drain(self._url, node.drain_seconds)
+            report.say("Stopping the engine, which vLLM may log as an error")
         if self._causes:
             await asyncio.Future()
 
