@@ -20,8 +20,8 @@ def both(workers):
 
 
 LAYOUTS = {
-    "dp": ("six-heads", both(COPIES)),
-    "tp": ("six-heads", both(SHARDS)),
+    "dp-to-tp": ("six-heads", {"prefill": COPIES, "decode": SHARDS}),
+    "tp-to-dp": ("six-heads", {"prefill": SHARDS, "decode": COPIES}),
     "tp-on-ray": ("six-heads", both(SHARDS | RAY)),
     "dp-of-experts": ("experts", both(COPIES | EXPERTS)),
     "dp-on-ray-to-one-node": ("six-heads", {"prefill": COPIES | RAY, "decode": {"dataParallel": 2}}),
