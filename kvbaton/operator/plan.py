@@ -32,6 +32,7 @@ _SILENT_SECONDS = 15
 @dataclass(frozen=True)
 class Observed:
     objects: Sequence[Object] = ()  # all that bear the resource's label, pods included
+    records: Sequence[Object] = ()  # the last pass's ControllerRevisions, in case one has been deleted since
     refusals: Mapping[Key, str] = field(default_factory=dict)  # what could not be applied in the last pass
     warnings: Mapping[str, str] = field(default_factory=dict)  # from Events, by uid
     routed: Collection[str] | None = None  # the pods that every router uses, where they have been asked
@@ -70,15 +71,16 @@ def plan(resource: Object, observed: Observed, settings: Settings, now: float) -
     def of_kind(kind: str) -> list[Object]:
         return [each for each in live.values() if each["kind"] == kind]
 
-    known = list(map(Revision.read, of_kind("ControllerRevision")))
+    records = {key(each): each for each in (*observed.records, *of_kind("ControllerRevision"))}
+    known = list(map(Revision.read, records.values()))
     groups = observe_groups(of_kind("StatefulSet"), of_kind("Pod"), observed.warnings, now)
     fleets = {role: _fleet(owner, spec, role, known, groups, observed, settings) for role in spec.roles}
     trial = Trial(spec, fleets) if paused else Trial(spec, fleets).judged(observed.outcome, now)
     steps = {
-        role: next_step(fleet, paired=trial.paired(role), routed=observed.routed)
+        role: next_step(fleet, partner=trial.partner(role), routed=observed.routed)
         for role, fleet in trial.fleets.items()
     }
-    deployment = router_deployment(owner, spec, settings.images["control"])
+    deployment = router_deployment(owner, spec, settings.images["control"], trial.codec)
     routers = _routers(owner, spec, deployment, live, observed)
     facts = Facts(
         trial,
@@ -88,6 +90,7 @@ def plan(resource: Object, observed: Observed, settings: Settings, now: float) -
         service_refusal=observed.refusals.get(("Service", owner.stem), ""),
         refusal=next(iter(observed.refusals.values()), ""),
         router_trouble=observed.router_trouble,
+        routed=observed.routed,
         paused=paused,
     )
     reported = status(owner, resource, facts, now)

@@ -37,6 +37,7 @@ class Reconciler:
         self._writer: Writer | None = None
         self._learnt = Observed()  # what earlier passes found out that no watch tells
         self._searched = 0.0  # when Events were last searched
+        self._held = 0  # passes in a row in which an engine was not stopped after all
         self._probe: asyncio.Task[None] | None = None
 
     def wake(self) -> None:
@@ -69,9 +70,8 @@ class Reconciler:
         children = [each for each in self._store.family(self._family) if each["kind"] != KIND]
         try:
             return plan(resource, replace(observed, objects=children), self._settings, time.time())
-        except (
-            Exception
-        ) as error:  # as from a record that was edited by hand; the status must not stay silent
+        except Exception as error:
+            # As from a record that was edited by hand. The status must not stay silent about it.
             log.exception("%s/%s cannot be planned", *self._family)
             return Plan(standstill(resource, "OperatorError", repr(error), time.time()), settled=True)
 
@@ -89,11 +89,18 @@ class Reconciler:
         warnings = await self._search_events(planned)
         # A probe may have ended meanwhile, and its outcome is then for the next pass.
         outcome = None if self._learnt.outcome is observed.outcome else self._learnt.outcome
-        self._learnt = replace(self._learnt, refusals=refusals, warnings=warnings, outcome=outcome)
+        self._learnt = Observed(
+            records=[each for each in planned.apply if each["kind"] == "ControllerRevision"],
+            refusals=refusals,
+            warnings=warnings,
+            outcome=outcome,
+            router_trouble=self._learnt.router_trouble if planned.probe else "",
+        )
         if planned.probe and not outcome and (self._probe is None or self._probe.done()):
             self._probe = asyncio.create_task(self._run_probe(*planned.probe))
-        if (refusals, warnings) != (observed.refusals, observed.warnings) or planned.delete != hoped.delete:
-            return _RETRY_SECONDS
+        self._held = self._held + 1 if planned.delete != hoped.delete else 0
+        if self._held or (refusals, warnings) != (observed.refusals, observed.warnings):
+            return min(_RETRY_SECONDS * max(1, self._held), _TICK_SECONDS)
         return None if planned.settled else _TICK_SECONDS
 
     async def _make_sure(self, planned: Plan, observed: Observed) -> Observed:

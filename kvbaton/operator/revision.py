@@ -12,6 +12,7 @@ from kvbaton.operator.settings import Settings, image_kind
 from kvbaton.protocol.cluster import ADMITTED, REVISION, ROLE
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.probe import ProbeResult
+from kvbaton.protocol.transfer import Codec
 from kvbaton.spec.deployment import Spec
 
 NOTES = "kvbaton.io/notes"
@@ -40,8 +41,13 @@ class Probe(msgspec.Struct, frozen=True):
     failures: int = 0  # in a row, of this pair
 
 
+class Pass(msgspec.Struct, frozen=True):
+    time: float
+    codec: Codec
+
+
 class Failure(msgspec.Struct, frozen=True):
-    pair: str
+    attempt: str  # the pair, and the limits that it was tried under
     cause: str
 
 
@@ -49,7 +55,8 @@ class Notes(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     """A rollout's whole memory, so that a restarted operator goes on where the last one stopped."""
 
     default_image: str = ""  # the kind of image, where the spec left the choice to the operator
-    displacing: bool = False  # it is being tried in the place of engines that served
+    passed: Pass | None = None  # the last probe through it that passed
+    displacing: float = 0  # since when it has had the place of engines that served, to be tried in
     failure: Failure | None = None  # why it gave that place back
     probe: Probe | None = None  # the last one, kept on decode's revision
 
@@ -66,6 +73,11 @@ class Revision:
     @property
     def spec(self) -> Spec:
         return _parsed(msgspec.json.encode(self.data))
+
+    @property
+    def recency(self) -> tuple[float, int]:
+        """The last of each role by this measure were probed together, so they can pair."""
+        return self.notes.passed.time if self.notes.passed else 0, self.number
 
     def noting(self, **changes: Any) -> "Revision":
         return replace(self, notes=msgspec.structs.replace(self.notes, **changes))

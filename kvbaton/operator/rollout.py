@@ -6,10 +6,15 @@ where the role's strategy leaves no other way, *displaces* some. Once admitted, 
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from kvbaton.operator.groups import Group
 from kvbaton.operator.revision import Revision
 from kvbaton.spec.deployment import Workers
+
+# How far the other role is: no engine of its target is proven to pair with ours; several old ones still
+# serve; or at most one does.
+Partner = Literal["unverified", "replacing", "replaced"]
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,8 @@ class Fleet:
         """The revision that serves while the target is on trial."""
         if self.target.admitted:
             return None
-        ready = [group.revision for group in self.old if group.ready]
         admitted = [revision for revision in self.others.values() if revision.admitted]
-        return max(admitted, key=lambda each: (ready.count(each.id), each.number), default=None)
+        return max(admitted, key=lambda each: each.recency, default=None)
 
     @property
     def surge(self) -> int:
@@ -72,7 +76,7 @@ class Fleet:
     @property
     def needs_to_displace(self) -> bool:
         may = self.fallback is not None and self.floor < self.workers.replicas
-        return may and (self.cramped or self.target.notes.displacing)
+        return may and (self.cramped or bool(self.target.notes.displacing))
 
 
 @dataclass(frozen=True)
@@ -82,16 +86,13 @@ class Step:
     waiting: str = ""  # why the rollout cannot go on by itself
 
 
-def next_step(fleet: Fleet, *, paired: bool, routed: Collection[str] | None = None) -> Step:
-    """`paired` says that the targets of both roles are verified together, and that the other one serves.
-
-    `routed` holds the pods that every router sends requests to. Left out, readiness stands for it.
-    """
+def next_step(fleet: Fleet, *, partner: Partner, routed: Collection[str] | None = None) -> Step:
+    """`routed` holds the pods that every router sends requests to. Left out, readiness stands for it."""
     wanted = fleet.new + fleet.old
     # What was never admitted and is no longer asked for has no claim to anything.
     strays = [group for group in fleet.groups if not group.leaving and group not in wanted]
     fallback = fleet.fallback
-    step = _try(fleet, fallback) if fallback else _replace(fleet, paired, routed)
+    step = _try(fleet, fallback) if fallback else _replace(fleet, partner, routed)
     return Step(step.start, (*strays, *step.stop), step.waiting)
 
 
@@ -111,19 +112,20 @@ def _try(fleet: Fleet, fallback: Revision) -> Step:
     return Step(tuple(start), tuple(stop), "" if displacing or notes.failure else _why_waiting(fleet))
 
 
-def _replace(fleet: Fleet, paired: bool, routed: Collection[str] | None) -> Step:
+def _replace(fleet: Fleet, partner: Partner, routed: Collection[str] | None) -> Step:
     replicas = fleet.workers.replicas
     old, new = _best_first(fleet.old), _best_first(fleet.new)
     proven = sum(group.ready and (routed is None or group.leader in routed) for group in new[:replicas])
-    keep = max(0, fleet.floor - proven)
-    if new and not paired:
-        # The old engines may be the only ones that the other role's can pair with.
-        keep = max(1, replicas - proven)
-    room = replicas + fleet.surge - len(old + new + fleet.draining)
-    stop = old[keep:] + new[replicas:]
-    stuck = old and not stop and not fleet.draining and fleet.floor == replicas
-    start = [fleet.target] * min(replicas - len(new), room)
-    return Step(tuple(start), tuple(stop), _why_waiting(fleet) if stuck and not start else "")
+    keep, most = max(0, fleet.floor - proven), replicas + fleet.surge
+    if new and partner != "replaced":
+        keep = max(1, keep)  # it may be the only one that the other role's old engines can pair with
+    if partner == "unverified" and fleet.floor < replicas:
+        most = replicas  # on a full fleet, a surge would take the room that the other role makes for itself
+    wanted = min(replicas, max(1, most - len(old[:keep])))
+    stop = old[keep:] + [group for group in new[wanted:replicas] if not group.ready] + new[replicas:]
+    start = [fleet.target] * min(wanted - len(new), most - len(old + new + fleet.draining))
+    stuck = old and not (start or stop or fleet.draining) and fleet.floor == replicas
+    return Step(tuple(start), tuple(stop), _why_waiting(fleet) if stuck else "")
 
 
 def _why_waiting(fleet: Fleet) -> str:

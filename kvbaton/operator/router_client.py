@@ -30,7 +30,7 @@ class RouterClient:
         self._api, self._session = api, session
 
     async def probe(self, namespace: str, router: Router, request: ProbeRequest) -> ProbeResult:
-        body = {"prefill": request.prefill, "decode": request.decode}
+        body = {"prefill": request.prefill, "decode": request.decode, "codec": request.codec}
         return msgspec.convert(await self._call(namespace, router, "/probe", body), ProbeResult)
 
     async def routed(self, namespace: str, routers: Sequence[Router]) -> set[str] | None:

@@ -5,6 +5,7 @@ from kvbaton.operator.containers import POD_IP, from_secret, http_probe
 from kvbaton.operator.names import Object, Owner, digest
 from kvbaton.operator.overlay import overlay
 from kvbaton.protocol.cluster import HEALTH_PATH, READY_PATH, REVISION, ROUTER_CONTROL_PORT, ROUTER_PORT
+from kvbaton.protocol.transfer import Codec
 from kvbaton.spec.deployment import Spec
 
 ROUTER = "router"
@@ -37,9 +38,9 @@ def router_rights(owner: Owner) -> list[Object]:
     ]
 
 
-def router_deployment(owner: Owner, spec: Spec, image: str) -> Object:
+def router_deployment(owner: Owner, spec: Spec, image: str, codec: Codec) -> Object:
     """Its pods carry a revision too, which tells those that match the spec from those being replaced."""
-    template = _pod(owner, spec, image)
+    template = _pod(owner, spec, image, codec)
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
@@ -58,7 +59,7 @@ def router_revision(deployment: Object) -> str:
     return str(deployment["spec"]["template"]["metadata"]["labels"][REVISION])
 
 
-def _pod(owner: Owner, spec: Spec, image: str) -> Object:
+def _pod(owner: Owner, spec: Spec, image: str, codec: Codec) -> Object:
     env = containers.own_env(owner)
     if key := spec.api_key_secret:
         env.append(from_secret("KVBATON_API_KEY", key.name, key.key))
@@ -69,7 +70,7 @@ def _pod(owner: Owner, spec: Spec, image: str) -> Object:
         "image": image,
         "args": [
             *(ROUTER, "--discover", owner.stem, "--namespace", owner.namespace),
-            *("--codec", spec.kv_transfer.codec, "--split", spec.router.split),
+            *("--codec", codec, "--split", spec.router.split),
             *("--host", f"$({POD_IP})", "--port", str(ROUTER_PORT)),
             *("--control-port", str(ROUTER_CONTROL_PORT), "--drain-seconds", str(spec.drain_seconds)),
         ],

@@ -28,8 +28,8 @@ class Routers:
 
     @property
     def prober(self) -> Router | None:
-        """One with the spec's codec. It need not be ready: it may be waiting for the engines on trial."""
-        return max((router for router in self.running if router.current), key=lambda r: r.ready, default=None)
+        """It need not be ready: it may be waiting for the engines on trial."""
+        return max(self.running, key=lambda router: (router.ready, router.current), default=None)
 
 
 def observe_routers(

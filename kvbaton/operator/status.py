@@ -1,6 +1,6 @@
 """The status of a resource: whether it serves, and the first cause if it does not."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -40,6 +40,7 @@ class Facts:
     service_refusal: str
     refusal: str  # of any object
     router_trouble: str  # why a router could not be asked
+    routed: Collection[str] | None  # the pods that every router uses, where they have been asked
     paused: bool
 
 
@@ -177,6 +178,10 @@ def _rolled_out(facts: Facts, parts: Mapping[str, Verdict]) -> Verdict:
     if facts.router_trouble:
         return Verdict("False", "RouterUnreachable", facts.router_trouble)
     for fleet in trial.fleets.values():
+        unused = [] if facts.routed is None else [g.leader for g in fleet.new if g.leader not in facts.routed]
+        if unused and fleet.old:
+            wait = "so the old engines keep serving; a router's /fleet and its log say why"
+            return Verdict("False", "InProgress", f"not every router uses {unused[0]} yet, {wait}")
         if left := [
             g.name for g in fleet.groups if not g.lost and g not in fleet.new[: fleet.workers.replicas]
         ]:

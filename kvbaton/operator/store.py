@@ -17,6 +17,8 @@ class Store:
     def __init__(self, changed: Callable[[Family], None]) -> None:
         self._changed = changed
         self._objects: dict[_Address, Object] = {}
+        self._gone: dict[_Address, int] = {}  # the versions as of which objects were deleted
+        self._listed: dict[str, int] = {}  # that of each kind's last full list
         self._families: defaultdict[Family, dict[_Address, Object]] = defaultdict(dict)
 
     def families(self) -> list[Family]:
@@ -30,7 +32,7 @@ class Store:
 
     def put(self, found: Object, *, quietly: bool = False) -> None:
         old = self.find(found)
-        if old and _version(old) >= _version(found):
+        if _version(found) <= (_version(old) if old else self._gone.get(_address(found), 0)):
             return
         if old and _family(old) != _family(found):
             self.drop(old)
@@ -42,12 +44,13 @@ class Store:
             self._changed(_family(found))
 
     def drop(self, gone: Object) -> None:
-        old = self.find(gone)
+        old, address = self.find(gone), _address(gone)
+        self._gone[address] = max(_version(gone), self._gone.get(address, 0))
         # Not its successor of the same name, nor itself since it got a lost label back.
         if old is None or _version(old) > _version(gone):
             return
         family = _family(old)
-        del self._objects[_address(old)], self._families[family][_address(old)]
+        del self._objects[address], self._families[family][address]
         if not self._families[family]:
             del self._families[family]
         self._changed(family)
@@ -60,6 +63,9 @@ class Store:
                 self.drop(old)
         for each in present.values():
             self.put(each)
+        if family is None:  # by now, nothing older than the list before this one is still on its way
+            settled, self._listed[kind] = self._listed.get(kind, 0), version
+            self._gone = {at: last for at, last in self._gone.items() if at[0] != kind or last > settled}
 
 
 def _address(of: Object) -> _Address:

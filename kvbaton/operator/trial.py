@@ -3,16 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from kvbaton.operator.revision import Failure, Probe, Revision
-from kvbaton.operator.rollout import Fleet
+from kvbaton.operator.names import digest
+from kvbaton.operator.revision import Failure, Pass, Probe, Revision
+from kvbaton.operator.rollout import Fleet, Partner
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.probe import ProbeResult
+from kvbaton.protocol.transfer import Codec
 from kvbaton.spec.deployment import Spec
 
 # What a revision that has displaced engines is allowed before they come back.
 MAX_RESTARTS = 2
 MAX_FAILED_PROBES = 3
+REFUSED_SECONDS = 30
 
+_NOTE_SECONDS = 5  # between writes of a time that keeps moving
 _FIRST_RETRY_SECONDS = 5
 _LAST_RETRY_SECONDS = 600
 
@@ -22,6 +26,7 @@ class ProbeRequest:
     pair: str
     prefill: str  # pods
     decode: str
+    codec: Codec
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,22 @@ class Trial:
     @property
     def failure(self) -> Failure | None:
         found = (fleet.target.notes.failure for fleet in self.fleets.values())
-        return next((failure for failure in found if failure and failure.pair == self.pair), None)
+        return next((failure for failure in found if failure and failure.attempt == self._attempt), None)
 
-    def paired(self, role: Role) -> bool:
-        return self.verified and all(_has_ready(self.fleets[other]) for other in self.fleets if other != role)
+    @property
+    def codec(self) -> Codec:
+        """The one for routers to use. Like a revision, a new one carries no traffic until it has passed."""
+        decode = self.fleets["decode"]
+        last = max(
+            [decode.target, *decode.others.values()], key=lambda revision: revision.recency
+        ).notes.passed
+        return last.codec if last else self.spec.kv_transfer.codec
+
+    def partner(self, role: Role) -> Partner:
+        others = [fleet for other, fleet in self.fleets.items() if other != role]
+        if not self.verified or not all(map(_has_ready, others)):
+            return "unverified"
+        return "replacing" if any(len(fleet.old) > 1 for fleet in others) else "replaced"
 
     def request(self, now: float) -> ProbeRequest | None:
         if self.verified or self.failure or "prefill" not in self.fleets:
@@ -66,7 +83,8 @@ class Trial:
         if not prefill or not decode:
             return None
         # In turn, so that one bad node does not condemn a revision.
-        return ProbeRequest(self.pair, prefill[failures % len(prefill)], decode[failures % len(decode)])
+        pods = prefill[failures % len(prefill)], decode[failures % len(decode)]
+        return ProbeRequest(self.pair, *pods, self.spec.kv_transfer.codec)
 
     def judged(self, outcome: tuple[str, ProbeResult] | None, now: float) -> "Trial":
         """With the targets' notes brought up to date. `outcome` is a pair and a probe that has just ended."""
@@ -81,45 +99,60 @@ class Trial:
         failures = 0 if result.verdict == "pass" else 1 + (self.probe.failures if self.probe else 0)
         decode = self.fleets["decode"].target.noting(probe=Probe(self.pair, now, result, failures))
         trial = self._with({"decode": decode})
-        return trial if failures else trial._admitted()
+        return trial if failures else trial._admitted(passed=Pass(now, self.spec.kv_transfer.codec))
 
-    def _admitted(self) -> "Trial":
-        return self._with({role: replace(fleet.target, admitted=True) for role, fleet in self.fleets.items()})
+    def _admitted(self, **notes: Pass) -> "Trial":
+        return self._with(
+            {
+                role: replace(fleet.target.noting(**notes), admitted=True)
+                for role, fleet in self.fleets.items()
+            }
+        )
 
     def _placed(self, now: float) -> "Trial":
-        fleets = self.fleets.values()
-        failure = self.failure
-        displacing = any(fleet.target.notes.displacing and fleet.needs_to_displace for fleet in fleets)
-        if displacing and not failure and (cause := self._fault(now)):
-            failure = Failure(self.pair, cause)
+        fleets, failure = self.fleets.values(), self.failure
+        since = max((fleet.target.notes.displacing for fleet in fleets if fleet.needs_to_displace), default=0)
+        if since and any(fleet.draining for fleet in fleets) and now > since + _NOTE_SECONDS:
+            since = now  # no deadline runs until the room has been made
+        if since and not failure and (cause := self._fault(since, now)):
+            failure = Failure(self._attempt, cause)
         # Stopping engines is of no use while the other role has none to verify their successors with.
-        go = not failure and (displacing or all(f.needs_to_displace or _has_ready(f) for f in fleets))
+        if not since and all(fleet.needs_to_displace or _has_ready(fleet) for fleet in fleets):
+            since = now
         return self._with(
             {
                 role: fleet.target.noting(
-                    displacing=go and fleet.needs_to_displace, failure=failure if fleet.fallback else None
+                    displacing=since if fleet.needs_to_displace and not failure else 0,
+                    failure=failure if fleet.fallback else None,
                 )
                 for role, fleet in self.fleets.items()
             }
         )
 
-    def _fault(self, now: float) -> str | None:
-        if self.probe and self.probe.failures >= MAX_FAILED_PROBES:
+    def _fault(self, since: float, now: float) -> str | None:
+        if self.probe and self.probe.failures >= MAX_FAILED_PROBES and self.probe.time > since:
             return f"the probe failed: {self.probe.result.reason}"
         deadline = self.spec.scheduling.deadline_seconds
         patience = deadline + self.spec.startup_seconds
         for fleet in self.fleets.values():
             if fleet.target.admitted:
                 continue
-            if fleet.refusal:
+            if fleet.refusal and not fleet.new and now > since + REFUSED_SECONDS:
                 return fleet.refusal
             for group in fleet.new:
-                problem, age = group.problem, now - group.created
+                problem, age = group.problem, now - max(group.created, since)
                 if problem and (group.restarts >= MAX_RESTARTS or (problem.blocks and age > deadline)):
                     return problem.message
-                if fleet.target.notes.displacing and age > patience:
-                    return f"{group.name} was not verified within {patience} s"
+                if problem and age > patience:
+                    return f"{group.name} was not ready within {patience} s"
         return None
+
+    @property
+    def _attempt(self) -> str:
+        limits = [
+            (f.workers.strategy, f.workers.max_surge, f.workers.max_unavailable) for f in self.fleets.values()
+        ]
+        return f"{self.pair}-{digest([limits, self.spec.scheduling.deadline_seconds])}"
 
     def _with(self, targets: Mapping[Role, Revision]) -> "Trial":
         fleets = {role: replace(f, target=targets.get(role, f.target)) for role, f in self.fleets.items()}

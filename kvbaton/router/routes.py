@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
+from typing import get_args
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -10,6 +12,7 @@ from starlette.exceptions import HTTPException
 
 from kvbaton.protocol.cluster import HEALTH_PATH, READY_PATH
 from kvbaton.protocol.descriptor import Role
+from kvbaton.protocol.transfer import Codec
 from kvbaton.router import body
 from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.errors import ApiError, error_json
@@ -80,7 +83,8 @@ def _common_routes(dispatcher: Dispatcher, draining: asyncio.Event, is_ready: Ca
     async def probe_pair(request: Request) -> Response:
         fields = body.parse(await read_body(request.scope, request.receive))
         prefill, decode = _named(fleet, fields, "prefill"), _named(fleet, fields, "decode")
-        return _json(msgspec.json.encode(await probe(dispatcher.handovers, prefill, decode)))
+        handovers = replace(dispatcher.handovers, codec=_codec(fields, dispatcher.handovers.codec))
+        return _json(msgspec.json.encode(await probe(handovers, prefill, decode)))
 
     return app
 
@@ -111,3 +115,11 @@ def _named(fleet: Fleet, fields: body.Fields, role: Role) -> Member:
     if member is None or member.role != role:
         raise ApiError(404, f"There is no {role} worker {name[:80]!r}; /fleet lists the ids.")
     return member
+
+
+def _codec(fields: body.Fields, default: Codec) -> Codec:
+    asked = body.field(fields, "codec")
+    codecs: tuple[Codec, ...] = get_args(Codec)
+    if asked is not None and asked not in codecs:
+        raise ApiError(400, f"`codec` must be one of {', '.join(codecs)}, or left out.")
+    return asked or default

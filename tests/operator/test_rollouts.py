@@ -75,8 +75,14 @@ def test_what_does_not_reach_an_engine_restarts_none(change):
     assert complete(world)
 
 
-def test_a_new_codec_is_probed_again():
-    assert serving().set(kvTransfer={"codec": "none"}).run().probes == 2
+def test_a_new_codec_carries_no_traffic_until_it_has_passed():
+    world = serving(kvTransfer={"codec": "none"})
+    world.broken_codecs = ["c8"]
+    assert not world.set(kvTransfer={"codec": "c8"}).run().started
+    assert (world.condition("Ready")[0], world.condition("RolledOut")[1]) == ("True", "ProbeFailed")
+    world.broken_codecs = []
+    assert complete(world.run(1200))
+    assert ["c8" in args(pod) for pod in world.pods("router")] == [True]
 
 
 def test_changing_replicas_restarts_nothing():
@@ -155,7 +161,7 @@ def test_no_engine_is_displaced_while_the_other_role_cannot_start_one():
     [
         ({"engineArgs": [CRASHES]}, pods.CAUSE),
         ({"engineArgs": [GARBLES]}, "the probe failed"),
-        ({"engineArgs": [HANGS]}, "was not verified within 2100 s"),
+        ({"engineArgs": [HANGS]}, "was not ready within 2100 s"),
         ({"tensorParallel": 4}, "Insufficient nvidia.com/gpu"),
         ({"image": "refused"}, "no such field"),
     ],
@@ -180,7 +186,9 @@ def test_an_old_engine_stays_until_every_router_uses_its_successor():
     world = serving().set(decode={"engineArgs": NEW})
     while len(world.serving("decode")) < 2:
         world.run(10)
-    assert not world.plan(routed=set()).delete
+    held = world.plan(routed=set())
+    assert not held.delete
+    assert "not every router uses chat-decode-" in held.status["conditions"][-1]["message"]
     assert [each["kind"] for each in world.plan().delete] == ["StatefulSet"]
 
 
@@ -252,6 +260,60 @@ def test_a_spec_that_cannot_be_read_leaves_what_runs_alone():
     assert world.fewest["decode"] == 1
     assert world.condition("RolledOut")[1] == "InvalidSpec"
     assert "spec.decode.replicas" in world.condition("RolledOut")[2]
+
+
+def test_a_full_fleet_rolls_one_role_while_the_other_is_half_way():
+    prefill, decode = (
+        {"replicas": 3, "maxUnavailable": 1},
+        {"replicas": 2, "maxSurge": 0, "maxUnavailable": 1},
+    )
+    for delay in range(60, 200, 35):
+        world = serving(5, prefill=prefill, decode=decode).set(prefill={"engineArgs": NEW}).run(delay)
+        assert complete(world.set(decode={"engineArgs": NEW}).run(700))
+
+
+def test_time_spent_waiting_or_draining_does_not_count_against_a_revision():
+    recreate = {"strategy": "Recreate"}
+    waited = serving(3).set(engineArgs=NEW).run(3000)
+    assert complete(waited.set(prefill=recreate, decode=recreate).run())
+
+    slow = serving(6, prefill=recreate | {"tensorParallel": 2}, decode=recreate | {"tensorParallel": 4})
+    slow.draining = lambda pod: 800 if "decode" in pod["metadata"]["name"] else 20
+    assert complete(slow.set(prefill={"tensorParallel": 4}, decode={"tensorParallel": 2}).run(1200))
+
+    unattended = serving(2, decode=recreate).set(decode={"engineArgs": NEW}).run(50)
+    unattended.now += 3000
+    unattended.kubernetes()
+    assert complete(unattended.run())
+
+
+def test_one_refusal_does_not_condemn_a_revision_and_new_limits_try_it_again():
+    world, refusals = serving(2, decode={"strategy": "Recreate"}), iter(["etcdserver: leader changed"])
+    world.refuse = lambda wanted: (
+        wanted["kind"] == "StatefulSet" and "--seed" in str(wanted) and next(refusals, "")
+    )
+    assert complete(world.set(decode={"engineArgs": NEW}).run())
+    assert world.set(decode={"tensorParallel": 2}).run(900).condition("RolledOut")[1] == "RolledBack"
+    world.devices = 10
+    assert complete(world.set(decode={"strategy": "RollingUpdate"}).run())
+
+
+def test_engines_of_an_old_model_keep_a_partner_and_both_roles_fall_back_to_one_model():
+    def models(role):
+        return [args(pod)[1] for pod in world.serving(role)]
+
+    world = serving(servedName="m", decode={"replicas": 4}).set(model="c/d")
+    while models("decode").count("a/b") > 2:
+        assert "a/b" in models("prefill")
+        world.run(10)
+    world.set(decode={"engineArgs": [CRASHES], "replicas": 1}).run()
+    assert set(models("decode")) & set(models("prefill"))
+
+
+def test_a_deleted_record_is_restored_before_its_engines_are_taken_for_strays():
+    world = serving().set(decode={"engineArgs": [CRASHES]}).run(100)
+    world.objects = {name: each for name, each in world.objects.items() if name[0] != "ControllerRevision"}
+    assert world.run().fewest == {"prefill": 1, "decode": 1}
 
 
 limits = st.sampled_from([(1, 0), (2, 0), (0, 1), (1, 1), (0, 2), (3, 3)])

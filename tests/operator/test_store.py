@@ -34,3 +34,13 @@ def test_a_relabelled_object_wakes_the_resource_that_lost_it():
     store.put(service(1), quietly=True)
     store.put(service(2, deployment="other"))
     assert (store.family(FAMILY), woken[0]) == ([], FAMILY)
+
+
+def test_a_list_that_a_deletion_has_overtaken_does_not_bring_the_object_back():
+    store = Store(lambda family: None)
+    store.put(service(1))
+    store.drop(service(3))
+    store.relist("Service", [service(1)], 2)
+    assert store.family(FAMILY) == []
+    store.put(service(4))
+    assert store.family(FAMILY) == [service(4)]

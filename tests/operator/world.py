@@ -28,6 +28,7 @@ class World:
         self.resource = {"metadata": metadata, "spec": {"model": "a/b", "accelerator": "cuda", **spec}}
         self.devices, self.settings, self.now = devices, Settings(), 1_000_000.0
         self.objects, self.observed, self.refuse = {}, Observed(), lambda wanted: None
+        self.broken_codecs, self.draining = (), lambda pod: DRAINING
         self.started, self.probes, self.writes = [], 0, 0
         self.fewest = {"prefill": 1000, "decode": 1000}  # serving engines, since `watch`
         self.most = {"prefill": 0, "decode": 0}  # engines of any kind
@@ -104,12 +105,14 @@ class World:
             wrong = any(
                 GARBLES in args(self.objects["Pod", pod]) for pod in (request.prefill, request.decode)
             )
+            wrong |= request.codec in self.broken_codecs
             verdict = ("fail", "the cache did not arrive as it was made") if wrong else ("pass", None)
             result = ProbeResult(
                 request.prefill, request.decode, *verdict, "tcp", "c8", 330, 53, 100, 1e9, 0.01
             )
             outcome = request.pair, result
-        self.observed = Observed(refusals=refusals, outcome=outcome)
+        records = [each for each in planned.apply if each["kind"] == "ControllerRevision"]
+        self.observed = Observed(records=records, refusals=refusals, outcome=outcome)
 
     def kubernetes(self):
         wanted = {
@@ -127,7 +130,9 @@ class World:
                     del self.objects[key(pod)]
                     self._placed.pop(name, None)
             elif name not in wanted:
-                metadata["deletionTimestamp"] = timestamp(self.now + DRAINING * (name in self._placed))
+                metadata["deletionTimestamp"] = timestamp(
+                    self.now + self.draining(pod) * (name in self._placed)
+                )
         for name, parent in wanted.items():
             if ("Pod", name) not in self.objects:
                 template = copy.deepcopy(parent["spec"]["template"])

@@ -86,3 +86,12 @@ def test_the_gap_sees_other_tokens_with_the_same_values_but_not_a_changed_tail()
     others = {f"token_id:{n + 20}": -8 - n / 100 for n in range(20)}
     assert logprob_gap(flat, others) == 1
     assert logprob_gap(flat, dict([*flat.items()][:15] + [*others.items()][15:])) == 0
+
+
+def test_another_codec_can_be_tried_without_changing_the_routers_own(start):
+    rig = start(1, 1)
+    pair = {"prefill": "prefill-0", "decode": "decode-0"}
+    assert rig.http.post("/probe", json=pair | {"codec": "none"}).json()["codec"] == "none"
+    assert probe(rig)["codec"] == "c8"
+    assert [call.params["codec"] for call in rig.decodes[0].calls] == ["none", "c8"]
+    assert rig.http.post("/probe", json=pair | {"codec": ["zip"]}).status_code == 400
