@@ -119,7 +119,7 @@ def _replace(fleet: Fleet, partner: Partner, routed: Collection[str] | None) -> 
     keep, most = max(0, fleet.floor - proven), replicas + fleet.surge
     if new and partner != "replaced":
         keep = max(1, keep)  # it may be the only one that the other role's old engines can pair with
-    if partner == "unverified" and fleet.floor < replicas:
+    if partner != "replaced" and fleet.floor < replicas:
         most = replicas  # on a full fleet, a surge would take the room that the other role makes for itself
     wanted = min(replicas, max(1, most - len(old[:keep])))
     stop = old[keep:] + [group for group in new[wanted:replicas] if not group.ready] + new[replicas:]
