@@ -53,7 +53,7 @@ def _budget(owner: Owner, role: str) -> Object:
 
 
 def _network_policy(owner: Owner, settings: Settings) -> Object:
-    """Mooncake, vLLM and Ray listen without authentication, so only the front door is open to all."""
+    """Mooncake and vLLM listen without authentication, so only the front door is open to all."""
     ours = {"matchLabels": owner.selector()}
     # By number, since some network plugins do not resolve a named port. No engine listens on these.
     ingress: list[Object] = [{"from": [{"podSelector": ours}]}, {"ports": [{"port": ROUTER_PORT}]}]
