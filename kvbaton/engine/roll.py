@@ -18,10 +18,11 @@ from kvbaton.protocol.routes import deployment_secret
 logger = logging.getLogger(__name__)
 
 _LINGER_MILLISECONDS = 10_000
+_REMINDER_MILLISECONDS = 30_000
 
 
 def call_roll(address: str, rank: int, ranks: int, own: Descriptor) -> Descriptor:
-    """Blocks until all have come. Loading may take any time, so the deadline is the supervisor's."""
+    """Blocks until all have come. Loading may take any time, so it only says what it awaits."""
     secret = deployment_secret()
     with zmq.Context() as context, context.socket(zmq.DEALER if rank else zmq.ROUTER) as socket:
         socket.linger = 0
@@ -30,14 +31,15 @@ def call_roll(address: str, rank: int, ranks: int, own: Descriptor) -> Descripto
         if rank:
             socket.connect(address)
             socket.send(messages.encode(Enrol("", rank, own), secret))
-            return _receive(socket, secret)[1].descriptor
+            return _receive(socket, secret, f"rank 0 at {address}")[1].descriptor
         try:
             socket.bind(address)
         except zmq.ZMQError as error:
             raise KvbatonError(f"cannot listen on {address} ({error}): give another --port") from error
         peers, members = {}, {0: own}
         while len(members) < ranks:
-            peer, message = _receive(socket, secret)
+            absent = sorted(set(range(ranks)) - set(members))
+            peer, message = _receive(socket, secret, f"ranks {absent} to dial {address}")
             if 0 < message.rank < ranks:
                 peers[message.rank], members[message.rank] = peer, message.descriptor
         whole = _merged([members[index] for index in range(ranks)])
@@ -47,8 +49,10 @@ def call_roll(address: str, rank: int, ranks: int, own: Descriptor) -> Descripto
         return whole
 
 
-def _receive(socket: "zmq.Socket[bytes]", secret: bytes) -> tuple[bytes, Enrol]:
+def _receive(socket: "zmq.Socket[bytes]", secret: bytes, awaited: str) -> tuple[bytes, Enrol]:
     while True:
+        while not socket.poll(_REMINDER_MILLISECONDS):
+            logger.warning("The data-parallel roll call still waits for %s", awaited)
         parts = socket.recv_multipart()
         try:
             if isinstance(message := messages.decode(parts[-1], secret), Enrol):

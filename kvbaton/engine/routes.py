@@ -33,6 +33,7 @@ class WorkerRoutes:
         self._secret = routes.deployment_secret()
         self._proof = routes.secret_proof(self._secret).encode()
         self._metrics = WorkerMetrics()
+        self._draining = False
         REGISTRY.register(self._metrics)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,7 +41,7 @@ class WorkerRoutes:
         answer: ASGIApp = self._app
         if path == "/metrics":
             await self._refresh_metrics(_scheduler(scope))
-        elif path == routes.DESCRIPTOR_PATH or path.startswith(routes.TRANSFERS_PATH):
+        elif path in (routes.DESCRIPTOR_PATH, routes.DRAIN_PATH) or path.startswith(routes.TRANSFERS_PATH):
             try:
                 answer = await self._answer(scope)
             except TimeoutError:
@@ -53,7 +54,12 @@ class WorkerRoutes:
             return JSONResponse({"error": f"{routes.SECRET_VARIABLE} differs from this worker's"}, 403)
         address, method = _scheduler(scope), scope["method"]
         if (method, scope["path"]) == ("GET", routes.DESCRIPTOR_PATH):
-            return _json((await inspect_schedulers(address, self._secret))[0].descriptor)
+            descriptor = (await inspect_schedulers(address, self._secret))[0].descriptor
+            assert descriptor
+            return _json(msgspec.structs.replace(descriptor, draining=self._draining))
+        if (method, scope["path"]) == ("POST", routes.DRAIN_PATH):
+            self._draining = True
+            return Response(status_code=204)
         transfer = scope["path"].removeprefix(routes.TRANSFERS_PATH)
         if method == "DELETE":
             release = Release(transfer, "the router released the transfer")

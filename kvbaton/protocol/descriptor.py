@@ -41,6 +41,7 @@ class Descriptor(msgspec.Struct, frozen=True):
     vocab_size: int
     max_logprobs: int = 20
     revision: str = ""
+    draining: bool = False  # it finishes what it has, and is to be sent no more
 
 
 def difference(prefill: msgspec.Struct, decode: msgspec.Struct) -> str | None:

@@ -9,7 +9,10 @@ DESCRIPTOR_PATH = "/kvbaton/descriptor"
 # Followed by a transfer id. GET on decode: its `Receipt`, or 404. DELETE on prefill: free its blocks; 204.
 TRANSFERS_PATH = "/kvbaton/transfers/"
 
-# Both routes answer 403 unless this header holds `secret_proof()`.
+# POST: from now on the descriptor says that the worker is draining; 204.
+DRAIN_PATH = "/kvbaton/drain"
+
+# All three answer 403 unless this header holds `secret_proof()`.
 SECRET_HEADER = "x-kvbaton-secret"
 SECRET_VARIABLE = "KVBATON_SECRET"
 

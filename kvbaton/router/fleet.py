@@ -56,7 +56,7 @@ class Fleet:
     def snapshot(self) -> list[Worker]:
         """The workers in rotation."""
         members = self.members.values()
-        return [worker for member in members if not member.listing.hold and (worker := member.worker())]
+        return [worker for member in members if not member.hold and (worker := member.worker())]
 
     def in_rotation(self, worker: Worker) -> bool:
         """Whether a worker from an earlier snapshot takes traffic, and has not restarted or been replaced."""
@@ -67,7 +67,7 @@ class Fleet:
 
     def reaches_all(self) -> bool:
         """Whether every worker that may take traffic does, so that no other router could do better."""
-        return self.enrolled and all(m.health == "ready" or m.listing.hold for m in self.members.values())
+        return self.enrolled and all(m.health == "ready" or m.hold for m in self.members.values())
 
     @contextmanager
     def loading(self, worker: Worker) -> Iterator[None]:

@@ -46,10 +46,11 @@ class _Server(uvicorn.Server):
 
 
 class Listener:
-    def __init__(self, app: ASGIApp, sock: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, *sockets: socket.socket) -> None:
         # Accepted sockets inherit this. asyncio sets it only on some, and a token must not wait for an ACK.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._sock = sock
+        for sock in sockets:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._sockets = list(sockets)
         self._server = _Server(
             uvicorn.Config(
                 app,
@@ -66,7 +67,7 @@ class Listener:
         )
 
     async def __aenter__(self) -> Self:
-        self._task = asyncio.create_task(self._server.serve([self._sock]))
+        self._task = asyncio.create_task(self._server.serve(self._sockets))
         try:
             await asyncio.wait([self._task, self._server.listening], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
@@ -88,7 +89,7 @@ class Listener:
         if draining:
             self._task.cancel()
             server.server_state.lame_duck = False
-            await server.shutdown([self._sock])
+            await server.shutdown(self._sockets)
         else:
             await self._task
         if cancelled := server.server_state.tasks:

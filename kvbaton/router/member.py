@@ -43,13 +43,19 @@ class Member:
         return sum(inflight for inflight, _ in self.loads)
 
     @property
+    def hold(self) -> Hold | None:
+        """Why it is kept out of rotation. An engine may drain while its pod stays, or have no pod at all."""
+        draining = self.health == "ready" and self.descriptor is not None and self.descriptor.draining
+        return "draining" if draining else self.listing.hold
+
+    @property
     def state(self) -> Health | Hold:
         """`ready` exactly when it takes traffic."""
-        hold = self.listing.hold
+        hold = self.hold
         return hold if hold == "draining" or (hold and self.health == "ready") else self.health
 
     def why_not_ready(self) -> str:
-        hold = self.listing.hold
+        hold = self.hold
         return _HOLDS[hold] if hold and hold == self.state else self.problem
 
     def answered(self, descriptor: Descriptor) -> None:

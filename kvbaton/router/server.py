@@ -35,12 +35,12 @@ class Router:
 
 @asynccontextmanager
 async def serving(
-    config: RouterConfig, sock: socket.socket, control: socket.socket | None = None
+    config: RouterConfig, *front: socket.socket, control: socket.socket | None = None
 ) -> AsyncIterator[Router]:
     """Serve on bound sockets, and close them on exit. Requests that outlast a short grace get an error."""
     draining = asyncio.Event()
     async with dispatching(config) as dispatcher, AsyncExitStack() as stack:
         if control:
             await stack.enter_async_context(Listener(control_routes(dispatcher, draining), control))
-        public = await stack.enter_async_context(Listener(create_app(config, dispatcher, draining), sock))
+        public = await stack.enter_async_context(Listener(create_app(config, dispatcher, draining), *front))
         yield Router(dispatcher.fleet, public, draining)

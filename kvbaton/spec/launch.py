@@ -1,6 +1,5 @@
 """From a spec and a role to one engine's flags and environment. Every engine is started through this."""
 
-import ipaddress
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.routes import DESCRIPTOR_PATH
 from kvbaton.spec.deployment import Spec, Workers
 from kvbaton.spec.devices import device_env
-from kvbaton.spec.flags import has_flag, is_switched_off
+from kvbaton.spec.flags import flag_value, has_flag, is_switched_off
 from kvbaton.spec.group import ALONE, Place, RayNode, group_flags, ray_env, ray_node, roll_address
 
 __all__ = ["ALONE", "SETTINGS", "Launch", "Machine", "Place", "launch"]
@@ -33,7 +32,6 @@ SETTINGS = (
     "TORCH_COMPILE_DISABLE",
     "TP_SOCKET_IFNAME",
     "VLLM_CPU_OMP_THREADS_BIND",
-    "VLLM_HOST_IP",
 )
 
 _CONNECTORS = {
@@ -66,8 +64,14 @@ class Launch:
 def launch(spec: Spec, role: Role, *, host: str, port: int, machine: Machine, place: Place = ALONE) -> Launch:
     """`host` is this node's IP address. `port` is that of the leader's HTTP server, on every node."""
     workers, theirs = spec.workers(role), spec.args_of(role)
-    address = _advertised(host, machine)
+    address = machine.address or host
     place = place.checked(workers, address, port)
+    backend = flag_value(theirs, "--distributed-executor-backend")
+    if backend is not None and (backend == "ray") != (workers.executor == "ray"):
+        raise KvbatonError(
+            f"--distributed-executor-backend is {backend!r}, but {role}'s executor is {workers.executor}: "
+            f"remove the flag, and choose by {role}.executor (--executor)"
+        )
     argv = (
         *("--model", spec.model),
         *("--host", host),
@@ -174,20 +178,3 @@ def _threads(setting: str) -> int:
     if not outermost.isdecimal() or int(outermost) < 1:
         raise KvbatonError(f"OMP_NUM_THREADS is {setting!r}: set it to the threads per rank, or unset it")
     return int(outermost)
-
-
-def _advertised(host: str, machine: Machine) -> str:
-    """Where the worker binds its control sockets, and where it tells its peers to find them."""
-    for address in (machine.address, host, machine.settings.get("VLLM_HOST_IP", "")):
-        if _is_concrete(address):
-            return address
-    raise KvbatonError(
-        f"peers cannot dial {host}: give --host this machine's own IP address, or set VLLM_HOST_IP to it"
-    )
-
-
-def _is_concrete(address: str) -> bool:
-    try:
-        return not ipaddress.ip_address(address).is_unspecified
-    except ValueError:
-        return False

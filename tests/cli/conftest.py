@@ -38,7 +38,7 @@ class StandIns:
     """Puts `stand_in.py` in the place of vLLM's server."""
 
     def __init__(self, folder):
-        self._folder = folder
+        self.folder = folder
         for module in ("launchers/api_server/entry.py", "cli/serve.py"):  # a leader's, and a follower's
             path = folder / "vllm/entrypoints" / module
             path.parent.mkdir(parents=True)
@@ -46,18 +46,18 @@ class StandIns:
         (folder / "vllm/__init__.py").touch()
 
     def env(self, **script):
-        script = json.dumps({"folder": str(self._folder), **script})
-        return {"PYTHONPATH": str(self._folder), "STAND_IN_SCRIPT": script}
+        script = json.dumps({"folder": str(self.folder), **script})
+        return {"PYTHONPATH": str(self.folder), "STAND_IN_SCRIPT": script}
 
     def report(self, metrics):
         """Set what all of them say at /metrics. A value may be "rising", or None for one that is absent."""
-        (self._folder / "load.part").write_text(json.dumps(metrics))
-        (self._folder / "load.part").rename(self._folder / "load.json")
+        (self.folder / "load.part").write_text(json.dumps(metrics))
+        (self.folder / "load.part").rename(self.folder / "load.json")
 
     def started(self, count=0):
         """The pid, role, argv and env of each, once there are `count`. Decode comes first."""
-        eventually(lambda: len(list(self._folder.glob("*.engine"))) >= count)
-        records = [json.loads(path.read_text()) for path in self._folder.glob("*.engine")]
+        eventually(lambda: len(list(self.folder.glob("*.engine"))) >= count)
+        records = [json.loads(path.read_text()) for path in self.folder.glob("*.engine")]
         return sorted(records, key=lambda record: (record["role"], record["host"]))
 
 

@@ -20,7 +20,13 @@ from pathlib import Path
 import msgspec
 
 from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility, Descriptor
-from kvbaton.protocol.routes import DESCRIPTOR_PATH, SECRET_HEADER, deployment_secret, secret_proof
+from kvbaton.protocol.routes import (
+    DESCRIPTOR_PATH,
+    DRAIN_PATH,
+    SECRET_HEADER,
+    deployment_secret,
+    secret_proof,
+)
 from kvbaton.protocol.transfer import Receipt
 
 parser = argparse.ArgumentParser()
@@ -59,6 +65,11 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(Receipt(None, 1000, 4000, 0.001, 1.0, 10000.0))
 
     def do_POST(self):
+        if self.path == DRAIN_PATH:
+            if self.headers[SECRET_HEADER] == secret_proof(deployment_secret()):
+                (folder / "draining").touch()
+            self.answer({})
+            return
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize":
             self.answer({}, 200 if script.get("chat", True) else 400)

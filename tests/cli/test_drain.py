@@ -39,6 +39,7 @@ def test_a_drain_leaves_rotation_at_once_and_outlasts_the_work(worker, stand_ins
     stand_ins.report({"kvbaton_transfers_open": 1})
     time.sleep(1.5)
     assert httpx.get(f"{url}/health").is_success
+    assert (stand_ins.folder / "draining").exists()  # so its descriptor tells the routers
 
     stand_ins.report({})
     assert decode.process.wait(30) == 0
@@ -69,6 +70,14 @@ def test_ctrl_c_a_second_signal_and_a_worker_that_is_loading_wait_for_nothing(
     decode.process.send_signal(signals[-1])
     assert decode.process.wait(30) == 0
     assert not decode.processes()
+
+
+def test_a_drain_does_not_wait_out_an_engine_that_has_hung(worker, stand_ins):
+    decode = worker("--drain-seconds", 600)
+    stand_ins.report({"kvbaton_transfers_open": None})
+    decode.process.terminate()
+    assert decode.process.wait(30) == 0
+    assert "the engine did not answer" in decode.err
 
 
 def test_an_engine_that_dies_in_a_drain_is_a_failure(worker, stand_ins):

@@ -9,6 +9,7 @@ import pytest
 
 from kvbaton.cli.activity import activity_of
 from kvbaton.protocol.cluster import SETTLE_SECONDS
+from kvbaton.protocol.routes import DESCRIPTOR_PATH
 from tests.engine.handover import Attempt, request, tokens
 from tests.engines import MODEL, SECRET, Engine, metrics, until
 
@@ -75,6 +76,7 @@ def test_prefill_waits_for_its_lease_and_decode_finishes_its_stream(kvbaton, poo
     prefill.process.terminate()
     prefill.reach("draining", SETTLE_SECONDS)
     time.sleep(SETTLE_SECONDS + 3)
+    assert servers[0].private(DESCRIPTOR_PATH)[1]["draining"]
 
     assert finish_stream(url, attempt.decode_body(), decode) == 199
     check_clean_exit(prefill, decode)

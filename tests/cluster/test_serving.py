@@ -1,5 +1,6 @@
 """Real Helm, pods and vLLM. The tests that share `chat` leave it settled for the next."""
 
+import subprocess
 import time
 
 import httpx
@@ -86,6 +87,16 @@ class TestOneFleet:
         assert 0 < transfer["codecError"] < 0.02
         assert transfer["bytesPerSecond"] > 0
         assert {"StartingEngines", "ProbePassed", "Serving", "Complete"} <= dict(chat.events()).keys()
+
+    def test_port_forward_reaches_it(self, chat):
+        command = ["kubectl", "port-forward", "--namespace", chat.namespace, "service/chat", ":8000"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as forward:
+            try:
+                address = forward.stdout.readline().split()[2]
+                with httpx.Client(base_url=f"http://{address}", timeout=120, trust_env=False) as http:
+                    stream(http, MODEL, PROMPT)
+            finally:
+                forward.terminate()
 
     def test_a_rollout_of_one_role_loses_no_request(self, chat):
         prefill, decode = chat.runs("prefill"), chat.runs("decode")

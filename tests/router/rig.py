@@ -66,7 +66,7 @@ class Rig:
         control = socket.create_server(("127.0.0.1", 0))
         self.control_url = f"http://127.0.0.1:{control.getsockname()[1]}"
         config = RouterConfig(*urls, secret=SECRET, **settings)
-        self.router = await self._router.enter_async_context(serving(config, sock, control))
+        self.router = await self._router.enter_async_context(serving(config, sock, control=control))
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(timeout=20)

@@ -143,3 +143,12 @@ def test_the_router_loads_neither_the_data_plane_nor_kubernetes():
     heavy = {"torch", "vllm", "zmq", "kubernetes"}
     code = f"import sys, kvbaton.router.server; print(*{heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b""
+
+
+def test_a_worker_that_says_it_is_draining_is_sent_no_more(start):
+    rig = start(1, 2)
+    rig.decodes[0].descriptor = replace(rig.decodes[0].descriptor, draining=True)
+    eventually(lambda: rig.fleet("state") == ["ready", "draining", "ready"])
+    for _ in range(3):
+        rig.create()
+    assert [len(worker.calls) for worker in rig.decodes] == [0, 3]

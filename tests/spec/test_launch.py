@@ -128,10 +128,15 @@ def test_a_thread_count_that_is_no_number_is_refused():
         launched(machine=replace(LAPTOP, settings={"OMP_NUM_THREADS": "all"}))
 
 
-@pytest.mark.parametrize("wildcard", ["0.0.0.0", "::"])
-def test_a_worker_advertises_only_an_address_that_peers_can_dial(wildcard):
-    told = replace(LAPTOP, settings={"VLLM_HOST_IP": "192.0.2.7"})
-    assert launched(host=wildcard, machine=told).env["VLLM_HOST_IP"] == "192.0.2.7"
-    assert launched(host="127.0.0.1", machine=told).env["VLLM_HOST_IP"] == "127.0.0.1"
-    with pytest.raises(KvbatonError, match="set VLLM_HOST_IP"):
-        launched(host=wildcard)
+def test_a_worker_advertises_the_address_that_peers_can_dial():
+    assert (
+        launched(host="0.0.0.0", machine=replace(LAPTOP, address="192.0.2.7")).env["VLLM_HOST_IP"]
+        == "192.0.2.7"
+    )
+    assert launched(host="127.0.0.1").env["VLLM_HOST_IP"] == "127.0.0.1"
+
+
+@pytest.mark.parametrize(("executor", "backend"), [("native", "ray"), ("ray", "mp")])
+def test_a_backend_that_contradicts_the_executor_is_refused(executor, backend):
+    with pytest.raises(KvbatonError, match=r"choose by prefill\.executor"):
+        launched(prefill={"executor": executor, "engineArgs": ["--distributed_executor_backend", backend]})
