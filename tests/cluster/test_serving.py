@@ -225,9 +225,9 @@ def test_the_example_answers_a_question(resource):
     [
         {"decode": {"nodes": 2, "dataParallel": 2}},
         {"decode": {"nodes": 2, "tensorParallel": 2, "executor": "ray"}},
-        {"prefill": {"nodes": 2, "tensorParallel": 2}, "network": {"host": True}},
+        {"prefill": {"nodes": 2, "tensorParallel": 2}},
     ],
-    ids=["data-parallel", "ray", "native-on-the-hosts-network"],
+    ids=["data-parallel", "ray", "native"],
 )
 def test_an_engine_across_two_pods_gives_the_same_tokens_and_recovers_as_one(resource, tiny, layout):
     role = next(iter(layout))
@@ -248,3 +248,14 @@ def test_an_engine_across_two_pods_gives_the_same_tokens_and_recovers_as_one(res
     resource.reaches("Ready", "Serving")
     assert resource.get("pod", leader)["status"]["containerStatuses"][0]["restartCount"] >= 1
     answers_as_one_process_does(2000)
+
+
+@pytest.mark.slow
+def test_engines_share_a_nodes_network(resource, tiny):
+    resource.apply(tiny_spec(tiny, network={"host": True})).settles()
+    pods = resource.pods("prefill") + resource.pods("decode")
+    assert {pod["status"]["podIP"] for pod in pods} == {pods[0]["status"]["hostIP"]}
+    before = received(resource)
+    with client(resource) as http:
+        stream(http, MODEL, PROMPT)
+    assert received(resource) - before == len(PROMPT) - 1
