@@ -1,7 +1,7 @@
 """How long the operator takes over many resources at once, and whether it then falls silent.
 
 It starts a real control plane with no node, so it needs root. No pod ever runs: a resource is reconciled
-when all its objects exist and its status names the cause, that its pods cannot be placed.
+when all its objects exist and it has a status. Kubernetes makes the pods later, at its own limited rate.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -20,7 +21,8 @@ import yaml
 ROOT = Path(__file__).parents[1]
 CLUSTER = ROOT / "tests/cluster/cluster.sh"
 KINDS = "statefulsets,deployments,services,serviceaccounts,roles,rolebindings,secrets,pdb,networkpolicies"
-OBJECTS_EACH = 13  # of those kinds
+OBJECTS_EACH = 12  # of those kinds
+SETTLE_SECONDS = 35  # Kubernetes' garbage collector learns of a new kind within 30
 QUIET_SECONDS = 150  # takes in one of the operator's full lists
 
 # Logs each write that the operator sends, whether or not it changes anything.
@@ -46,22 +48,23 @@ def kubectl(*args: str, input: str = "") -> str:
     return subprocess.run(["kubectl", *args], input=input, text=True, capture_output=True, check=True).stdout
 
 
-def statuses() -> list[dict]:
-    listed = json.loads(kubectl("get", "--raw", "/apis/kvbaton.io/v1alpha1/modeldeployments"))
-    return [each.get("status", {}) for each in listed["items"]]
-
-
-def wait_until(holds, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not holds():
-        if time.monotonic() > deadline:
-            sys.exit(f"gave up after {seconds} s")
-        time.sleep(1)
+def watch_until_all(count: int, holds: Callable[[dict], bool]) -> None:
+    """By a watch, since listing them again and again would take a good part of a core."""
+    path, done = "/apis/kvbaton.io/v1alpha1/modeldeployments?watch=1&timeoutSeconds=600", set()
+    with subprocess.Popen(["kubectl", "get", "--raw", path], stdout=subprocess.PIPE) as watch:
+        for line in watch.stdout:
+            resource = json.loads(line)["object"]
+            if holds(resource.get("status", {})):
+                done.add(resource["metadata"]["name"])
+            if len(done) == count:
+                watch.terminate()
+                return
+    sys.exit(f"gave up with {len(done)} of {count}")
 
 
 def placed_nowhere(status: dict) -> bool:
-    parts = [each for each in status["conditions"] if each["type"].endswith("Ready")]
-    return all(each["reason"] == "Unschedulable" for each in parts)
+    parts = [each for each in status.get("conditions", ()) if each["type"].endswith("Ready")]
+    return bool(parts) and all(each["reason"] == "Unschedulable" for each in parts)
 
 
 def measure(count: int, folder: Path) -> None:
@@ -73,18 +76,20 @@ def measure(count: int, folder: Path) -> None:
     with writes.open("w") as out, log.open("w") as err:
         operator = subprocess.Popen([sys.executable, "-c", COUNTING], stdout=out, stderr=err)
     try:
-        wait_until(lambda: "watching" in log.read_text(), 60)
+        time.sleep(SETTLE_SECONDS)
+        if "watching" not in log.read_text():
+            sys.exit(f"the operator did not start:\n{log.read_text()}")
         began = time.monotonic()
         kubectl("create", "--validate=false", "-f", "-", input=yaml.safe_dump_all(resources))
         # A status is written last in a pass, after all of the resource's objects.
-        wait_until(lambda: all(each.get("url") for each in statuses()), 600)
+        watch_until_all(count, lambda status: "url" in status)
         reconciled, cpu = time.monotonic() - began, sum(psutil.Process(operator.pid).cpu_times()[:2])
         made = kubectl("get", KINDS, "-l", "app.kubernetes.io/managed-by=kvbaton", "-o", "name").split()
         if len(made) != OBJECTS_EACH * count:
             sys.exit(f"found {len(made)} objects, not {OBJECTS_EACH * count}")
         print(f"{count} resources, {len(made)} objects: reconciled in {reconciled:.1f} s", flush=True)
         print(f"the operator took {cpu:.1f} s of CPU time, on {os.cpu_count()} cores shared with Kubernetes")
-        wait_until(lambda: all(map(placed_nowhere, statuses())), 600)
+        watch_until_all(count, placed_nowhere)
         print(f"Kubernetes had made every pod, and each status said so, by {time.monotonic() - began:.1f} s")
         time.sleep(5)
         before = len(writes.read_text().split())

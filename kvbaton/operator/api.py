@@ -73,6 +73,7 @@ class Api:
         # Never asked to discover kinds, which would need a writable disk.
         self._client = DynamicClient(client)
         self._turns = asyncio.Semaphore(_CONCURRENCY)
+        self.backlog = 0  # calls that are under way, or wait for their turn
 
     async def list(self, kind: str, namespace: str | None, **selectors: Any) -> tuple[list[Object], int]:
         """The objects, and the resource version that they are as new as."""
@@ -122,8 +123,12 @@ class Api:
             raise ApiError(0, f"the API server did not answer: {error!r}") from None
 
     async def _call(self, method: str, path: str, body: Object | None = None, **params: Any) -> Object:
-        async with self._turns:
-            return await self.request(method, path, body, _TIMEOUT_SECONDS, **params)
+        self.backlog += 1
+        try:
+            async with self._turns:
+                return await self.request(method, path, body, _TIMEOUT_SECONDS, **params)
+        finally:
+            self.backlog -= 1
 
 
 def _path(of: Object) -> str:

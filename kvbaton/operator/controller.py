@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 import kopf
 from kubernetes.aio import config
-from kubernetes.aio.client import ApiClient
+from kubernetes.aio.client import ApiClient, Configuration
 
 from kvbaton.errors import KvbatonError
 from kvbaton.operator.api import WATCHED, Api, ApiError
@@ -104,12 +104,29 @@ async def _connect(*, in_pod: bool) -> ApiClient:
             await config.load_kube_config()
     except (config.ConfigException, OSError) as error:
         raise KvbatonError(f"cannot find a cluster ({error}): set KUBECONFIG") from None
-    return ApiClient()
+    configuration = Configuration.get_default_copy()
+    # Or aiohttp would search for a netrc file and proxies at each request, for a third of our CPU time.
+    configuration.client_session_kwargs = {"trust_env": False}
+    return ApiClient(configuration)
+
+
+class _NoDiffs(kopf.DiffBaseStorage):
+    """kopf would copy every object that it hears of, for the kinds of handler that we do not have."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        return None
 
 
 def _kopf_setup(controller: Controller) -> dict[str, Any]:
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.scanning.disabled = True  # or it would need to watch all namespaces and definitions
     kopf.on.login(registry=registry)(kopf.login_via_client)
     kopf.on.probe(id="resources", registry=registry)(controller.check)

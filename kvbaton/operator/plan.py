@@ -15,7 +15,7 @@ from kvbaton.operator.rollout import Fleet, Step, next_step
 from kvbaton.operator.router_objects import router_deployment, router_name, router_revision, router_rights
 from kvbaton.operator.routers import Router, Routers, observe_routers
 from kvbaton.operator.settings import Settings
-from kvbaton.operator.shared_objects import shared_objects
+from kvbaton.operator.shared_objects import engines_service, shared_objects
 from kvbaton.operator.status import Facts, standstill, status
 from kvbaton.operator.trial import ProbeRequest, Trial
 from kvbaton.protocol.descriptor import Role
@@ -98,6 +98,9 @@ def plan(resource: Object, observed: Observed, settings: Settings, now: float) -
         return Plan(reported, settled=True)
 
     apply = [*shared_objects(owner, spec, settings), *router_rights(owner), deployment]
+    revisions = [*known, *(fleet.target for fleet in trial.fleets.values())]
+    if any(each.spec.workers(each.role).nodes > 1 for each in revisions):
+        apply.append(engines_service(owner))
     for role, fleet in trial.fleets.items():
         apply += _engines(owner, spec, fleet, steps[role], now)
     wanted = set(map(key, apply))

@@ -21,7 +21,8 @@ from kvbaton.spec.deployment import KIND
 
 log = logging.getLogger(__name__)
 
-_GATHER_SECONDS = 0.2  # changes come in bursts
+_GATHER_SECONDS = 0.2
+_LONGEST_GATHER_SECONDS = 30.0
 _RETRY_SECONDS = 1.0
 _TICK_SECONDS = 10.0  # for deadlines, while a resource is not settled
 _LONGEST_RETRY_SECONDS = 60.0
@@ -57,7 +58,8 @@ class Reconciler:
                     log.error("%s/%s: %r", *self._family, error, exc_info=not isinstance(error, ApiError))
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._woken.wait(), wait)
-                await asyncio.sleep(_GATHER_SECONDS)
+                # Changes come in bursts. The busier the API server, the more of them one pass should take in.
+                await asyncio.sleep(min(_GATHER_SECONDS * (1 + self._api.backlog), _LONGEST_GATHER_SECONDS))
         finally:
             if self._probe:
                 self._probe.cancel()

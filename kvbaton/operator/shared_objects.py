@@ -16,19 +16,18 @@ def shared_objects(owner: Owner, spec: Spec, settings: Settings) -> list[Object]
         "selector": owner.selector(ROUTER),
         "ports": [{"name": "http", "port": ROUTER_PORT, "targetPort": "http", "appProtocol": "http"}],
     }
-    # Gives each engine's leader a name, which its other pods need before any of them is ready.
-    names = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": owner.selector()}
     return [
         _network_policy(owner, settings),
         {"apiVersion": "v1", "kind": "Service", "metadata": owner.metadata(owner.stem), "spec": front},
-        {
-            "apiVersion": "v1",
-            "kind": "Service",
-            "metadata": owner.metadata(owner.engines_service),
-            "spec": names,
-        },
         *(_budget(owner, role) for role in (*spec.roles, ROUTER)),
     ]
+
+
+def engines_service(owner: Owner) -> Object:
+    """Gives each engine's leader a name, which its other pods need before any of them is ready."""
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": owner.selector()}
+    metadata = owner.metadata(owner.engines_service)
+    return {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}
 
 
 def secret(owner: Owner, value: str) -> Object:

@@ -47,7 +47,7 @@ names = st.from_regex(r"[a-z0-9]([-a-z0-9.]{0,70}[a-z0-9])?(-engines|-router|-01
 def test_any_two_names_give_valid_and_distinct_objects(one, other):
     found = []
     for name in {one, other, f"{one}-engines", f"{one}-router", stem(one)}:
-        world = World(decode={"replicas": 2})
+        world = World(decode={"replicas": 2, "nodes": 2, "dataParallel": 2})
         world.resource["metadata"]["name"] = name
         found += [(each["kind"], each["metadata"]["name"]) for each in world.plan().apply]
     assert len(set(found)) == len(found)
