@@ -59,8 +59,8 @@ class Follower:
                 match await line.receive():
                     case Start() as start:
                         return line, start
-                    case End(str(error)):
-                        raise KvbatonError(error)
+                    case End(str(refusal)):
+                        raise KvbatonError(refusal)
                 await socket.close()
             await asyncio.sleep(_RETRY_SECONDS)
 
