@@ -16,8 +16,8 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    if "avx512f" not in Path("/proc/cpuinfo").read_text():
-        absent = [item for item in items if item.get_closest_marker("avx512")]
+    if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+        absent = [item for item in items if item.get_closest_marker("avx512_bf16")]
         config.hook.pytest_deselected(items=absent)
         items[:] = [item for item in items if item not in absent]
     items.sort(key=_turn)

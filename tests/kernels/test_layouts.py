@@ -53,7 +53,7 @@ def random_rows(width, dtype):
         (write_with_vllm, "vec", torch.bfloat16, 96, 128),
         (write_amx_by_offsets, "amx", torch.bfloat16, 128, 64),
         (write_amx_by_offsets, "amx", torch.bfloat16, 32, 96),
-        pytest.param(write_with_vllm, "amx", torch.bfloat16, 128, 64, marks=pytest.mark.avx512),
+        pytest.param(write_with_vllm, "amx", torch.bfloat16, 128, 64, marks=pytest.mark.avx512_bf16),
     ],
 )
 def test_kernels_read_and_write_the_layout_that_the_engine_does(write, isa, dtype, block_size, width):
