@@ -19,7 +19,13 @@ PAIRS = [
     pair("1to2", PREFILL, DECODE_2, 1),
     pair("3to2", PREFILL_3, DECODE_2, 2),
     pair("3to1", PREFILL_3, DECODE, 2),
-    pair("4to1-two-heads", Wanted("prefill", 4, "two-heads"), Wanted("decode", 1, "two-heads"), 4),
+    pair(
+        "4to1-two-heads",
+        Wanted("prefill", 4, "two-heads"),
+        Wanted("decode", 1, "two-heads"),
+        4,
+        pytest.mark.slow,
+    ),
     pair(
         "1to4-two-heads",
         Wanted("prefill", 1, "two-heads"),
