@@ -55,13 +55,16 @@ def _network_policy(owner: Owner, settings: Settings) -> Object:
     """Mooncake and vLLM listen without authentication, so only the front door is open to all."""
     ours = {"matchLabels": owner.selector()}
     # By number, since some network plugins do not resolve a named port. No engine listens on these.
-    ingress: list[Object] = [{"from": [{"podSelector": ours}]}, {"ports": [{"port": ROUTER_PORT}]}]
+    ingress: list[Object] = [
+        {"from": [{"podSelector": ours}]},
+        {"ports": [{"protocol": "TCP", "port": ROUTER_PORT}]},
+    ]
     if settings.home:
         operator = {
             "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": settings.home}},
             "podSelector": {"matchLabels": _OPERATOR_LABELS},
         }
-        ingress.append({"from": [operator], "ports": [{"port": ROUTER_CONTROL_PORT}]})
+        ingress.append({"from": [operator], "ports": [{"protocol": "TCP", "port": ROUTER_CONTROL_PORT}]})
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
