@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvbaton.cli import report
 from kvbaton.errors import KvbatonError
+from kvbaton.protocol.cluster import API_KEY_VARIABLE
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.pods import Network, Weights
@@ -57,7 +58,7 @@ def check_front_door(spec: Spec, address: str, api_key: str | None) -> None:
     if not spec.api_key_secret or api_key:
         return
     fault = "apiKeySecret names a Secret, which only a cluster has"
-    cure = f"set {report.API_KEY_VARIABLE} or give --api-key"
+    cure = f"set {API_KEY_VARIABLE} or give --api-key"
     if not ipaddress.ip_address(address).is_loopback:
         raise KvbatonError(f"{fault}, and {address} would be open to anyone: {cure}")
     _warn(f"{fault}, so the router checks no key: {cure}")

@@ -12,9 +12,9 @@ from typing import Self
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from kvbaton.protocol.cluster import API_KEY_VARIABLE
 from kvbaton.protocol.probe import ProbeResult
 
-API_KEY_VARIABLE = "KVBATON_API_KEY"
 READY = "ready"
 # Kubernetes keeps the last 2048 bytes of a failed container's output, and an error must fit them whole.
 _MAX_LINE_BYTES = 1900

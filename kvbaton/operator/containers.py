@@ -4,12 +4,11 @@ from collections.abc import Iterable
 
 from kvbaton.operator.names import Object, Owner
 from kvbaton.operator.overlay import overlay
-from kvbaton.protocol.cluster import SETTLE_SECONDS
+from kvbaton.protocol.cluster import POD_IP, SETTLE_SECONDS
 from kvbaton.protocol.routes import SECRET_VARIABLE
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.pods import Resources
 
-POD_IP = "KVBATON_POD_IP"
 SECRET_KEY = "secret"
 
 # After a drain that took all its time, for the processes to end.

@@ -3,9 +3,17 @@
 import math
 
 from kvbaton.operator import containers
-from kvbaton.operator.containers import POD_IP, from_field, from_secret, http_probe, literal
+from kvbaton.operator.containers import from_field, from_secret, http_probe, literal
 from kvbaton.operator.names import Object, Owner
-from kvbaton.protocol.cluster import ENGINE_PORT_NAME, ENGINE_PORTS, HEALTH_PATH, POD_INDEX, READY_PATH
+from kvbaton.protocol.cluster import (
+    ENGINE_PORT_NAME,
+    ENGINE_PORTS,
+    HEALTH_PATH,
+    NODE_RANK,
+    POD_INDEX,
+    POD_IP,
+    READY_PATH,
+)
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.devices import device_env
@@ -13,7 +21,6 @@ from kvbaton.spec.flags import has_flag
 
 CONTAINER = "engine"
 
-_NODE_RANK = "KVBATON_NODE_RANK"
 _WEIGHTS_PATH = "/models"
 _CACHE_PATH = "/cache"
 _STARTUP_PERIOD = 2
@@ -88,7 +95,7 @@ def _args(owner: Owner, spec: Spec, role: Role, group: str, port: int) -> list[s
     """A resource keeps its image when the operator is upgraded, so a new flag may be passed only if set."""
     workers = spec.workers(role)
     leader = f"{group}-0.{owner.engines_service}.{owner.namespace}.svc"
-    place = ("--node-rank", f"$({_NODE_RANK})", "--leader", leader)
+    place = ("--node-rank", f"$({NODE_RANK})", "--leader", leader)
     return [
         *(role, literal(spec.model)),
         *("--tp", str(workers.tensor_parallel), "--dp", str(workers.data_parallel)),
@@ -107,7 +114,7 @@ def _env(owner: Owner, spec: Spec, role: Role) -> list[Object]:
     defaults = {"HF_HOME": f"{_CACHE_PATH}/huggingface", **device_env(spec)}
     env = containers.own_env(owner) + [{"name": name, "value": value} for name, value in defaults.items()]
     if spec.workers(role).nodes > 1:
-        env.append(from_field(_NODE_RANK, f"metadata.labels['{POD_INDEX}']"))
+        env.append(from_field(NODE_RANK, f"metadata.labels['{POD_INDEX}']"))
     if token := spec.weights.token_secret:
         env.append(from_secret("HF_TOKEN", token.name, token.key))
     for each in spec.env_of(role):

@@ -1,10 +1,18 @@
 """The router's Deployment, and the rights that it needs to find its workers."""
 
 from kvbaton.operator import containers
-from kvbaton.operator.containers import POD_IP, from_secret, http_probe
+from kvbaton.operator.containers import from_secret, http_probe
 from kvbaton.operator.names import Object, Owner, digest
 from kvbaton.operator.overlay import overlay
-from kvbaton.protocol.cluster import HEALTH_PATH, READY_PATH, REVISION, ROUTER_CONTROL_PORT, ROUTER_PORT
+from kvbaton.protocol.cluster import (
+    API_KEY_VARIABLE,
+    HEALTH_PATH,
+    POD_IP,
+    READY_PATH,
+    REVISION,
+    ROUTER_CONTROL_PORT,
+    ROUTER_PORT,
+)
 from kvbaton.protocol.transfer import Codec
 from kvbaton.spec.deployment import Spec
 
@@ -62,7 +70,7 @@ def router_revision(deployment: Object) -> str:
 def _pod(owner: Owner, spec: Spec, image: str, codec: Codec) -> Object:
     env = containers.own_env(owner)
     if key := spec.api_key_secret:
-        env.append(from_secret("KVBATON_API_KEY", key.name, key.key))
+        env.append(from_secret(API_KEY_VARIABLE, key.name, key.key))
     # Where Ascend's runtime is the node's default, it would otherwise look for NPUs to mount.
     env.append({"name": "ASCEND_VISIBLE_DEVICES", "value": "void"})
     container = {

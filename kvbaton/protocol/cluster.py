@@ -14,6 +14,11 @@ ADMITTED = "kvbaton.io/admitted"
 ENGINE = "kvbaton.io/engine"
 POD_INDEX = "apps.kubernetes.io/pod-index"
 
+# Variables that the operator sets in pods.
+POD_IP = "KVBATON_POD_IP"
+NODE_RANK = "KVBATON_NODE_RANK"
+API_KEY_VARIABLE = "KVBATON_API_KEY"
+
 ENGINE_PORT_NAME = "engine"
 # An engine owns this many ports from its API's own upward: the API, the control port, then its rendezvous.
 ENGINE_PORTS = 8

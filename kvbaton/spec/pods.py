@@ -4,11 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from kvbaton.protocol.cluster import NODE_RANK, POD_IP
 from kvbaton.protocol.routes import SECRET_VARIABLE
 from kvbaton.spec.rules import InSchema, Rule, number_or_shaped, shaped
 from kvbaton.spec.section import Section
 
-OWN_VARIABLES = (SECRET_VARIABLE, "KVBATON_POD_IP", "KVBATON_NODE_RANK")
+OWN_VARIABLES = (SECRET_VARIABLE, POD_IP, NODE_RANK)
 NPUS_PER_NODE = {"A2": 8, "A3": 16}
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"

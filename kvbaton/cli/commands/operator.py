@@ -10,6 +10,7 @@ from kvbaton.cli import report
 from kvbaton.cli.addresses import LOOPBACK
 from kvbaton.errors import KvbatonError
 from kvbaton.operator.settings import IMAGE_KINDS, Settings, default_images
+from kvbaton.protocol.cluster import POD_IP
 
 Images = Annotated[
     list[str] | None,
@@ -51,6 +52,6 @@ def operator(
     from kvbaton.operator.controller import operate
 
     report.send_log_to(logging.StreamHandler())
-    host = os.environ.get("KVBATON_POD_IP", LOOPBACK)
+    host = os.environ.get(POD_IP, LOOPBACK)
     health = URL.build(scheme="http", host=host, port=health_port, path="/healthz")
     uvloop.run(operate(settings, str(health) if health_port else None))

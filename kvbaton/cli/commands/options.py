@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kvbaton.cli.report import API_KEY_VARIABLE
 from kvbaton.errors import KvbatonError
+from kvbaton.protocol.cluster import API_KEY_VARIABLE
 
 CODEC_HELP = "How the cache travels: c8 is int8 and lossy, none is bit for bit."
 SPLIT_HELP = "With never, decode engines run whole requests."
