@@ -4,7 +4,8 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 
-from kvbaton.cli.installation import check_installation
+from kvbaton.cli import report
+from kvbaton.cli.installation import check_installation, version_caveats
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
@@ -18,6 +19,8 @@ def preflight(spec: Spec, roles: Mapping[Role, Mapping[str, str]]) -> None:
             f"accelerator is {spec.accelerator}, but this version has kernels for the CPU only: set it to cpu"
         )
     check_installation()
+    for warning in version_caveats():
+        report.complain("warning", warning)
     for role, env in roles.items():
         with _variables(env):
             # The hub's client reads HF_HOME and its like once, on import.

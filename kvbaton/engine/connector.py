@@ -19,9 +19,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 from vllm.utils.network_utils import get_ip
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvbaton.engine import discovery, identity, patches
+from kvbaton.engine import discovery, identity, patches, versions
 from kvbaton.engine.proof import prove_layout
 from kvbaton.engine.reports import scheduler_address
 from kvbaton.engine.roll import call_roll
@@ -45,7 +44,7 @@ class RankHandshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
 
 class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     worker_role: ClassVar[Role]
-    _cache_hit_source = CacheHitSource.P2P
+    _cache_hit_source = versions.peer_hit_source()
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)

@@ -4,22 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from vllm.v1.kv_cache_interface import FullAttentionSpec, UniformTypeKVCacheSpecs
 
+from kvbaton.engine.versions import FULL, CacheLayer, cache_layers
 from kvbaton.errors import KvbatonError
 from kvbaton.kernels.wire import DTYPES, Lines, Pages
 from kvbaton.kv_transfer.layout import CPU_LAYOUTS
 from kvbaton.kv_transfer.planes import Plane, Shard
-
-# vLLM's class names, in the field's words. Any other class is refused under its own name.
-_KINDS = {
-    "MLAAttentionSpec": "multi-head latent attention (MLA)",
-    "SlidingWindowSpec": "sliding-window attention",
-    "ChunkedLocalAttentionSpec": "chunked local attention",
-    "MambaSpec": "recurrent state (Mamba, gated delta net or KDA)",
-    "CrossAttentionSpec": "cross-attention",
-    "HiddenStateCacheSpec": "hidden states",
-}
 
 
 def check_supported(config: Any, cache_config: Any) -> None:
@@ -31,8 +21,8 @@ def check_supported(config: Any, cache_config: Any) -> None:
             )
     if (device := config.device_config.device_type) != "cpu":
         raise KvbatonError(f"kvbaton has no kernels for {device} yet; run it on vLLM's CPU build")
-    for layer, spec in _specs(cache_config).items():
-        if kind := _unsupported_kind(spec, config.cache_config.cache_dtype):
+    for layer, found in cache_layers(cache_config).items():
+        if kind := _unsupported_kind(found, config.cache_config.cache_dtype):
             raise KvbatonError(
                 f"{layer} has a cache kind that kvbaton cannot carry yet: {kind}; "
                 "use a model with dense or grouped-query attention and a float cache"
@@ -45,7 +35,7 @@ def discover(
     config: Any, cache_config: Any, caches: Mapping[str, torch.Tensor], rank: int
 ) -> tuple[Shard, list[Pages]]:
     """Planes come in the model's own order of layers, K before V."""
-    specs, ranks = _specs(cache_config), config.parallel_config.tensor_parallel_size
+    layers, ranks = cache_layers(cache_config), config.parallel_config.tensor_parallel_size
     heads = config.model_config.get_total_num_kv_heads()
     planes, pages = [], []
     for name, layer in config.compilation_config.static_forward_context.items():
@@ -55,7 +45,7 @@ def discover(
             raise KvbatonError(
                 f"{name} has a cache kind that kvbaton cannot carry yet: KV shared between layers"
             )
-        cache, spec, isa = caches[name], specs[name], getattr(layer, "isa", None)
+        cache, spec, isa = caches[name], layers[name].spec, getattr(layer, "isa", None)
         if isa not in CPU_LAYOUTS:
             raise KvbatonError(
                 f"{name} has the cache layout {isa!r}, but kvbaton knows only {list(CPU_LAYOUTS)}"
@@ -73,25 +63,9 @@ def discover(
     return Shard(tuple(planes), rank, ranks), pages
 
 
-def _specs(cache_config: Any) -> dict[str, Any]:
-    specs: dict[str, Any] = {}
-    for group in cache_config.kv_cache_groups:
-        spec = group.kv_cache_spec
-        uniform = isinstance(spec, UniformTypeKVCacheSpecs)
-        specs |= spec.kv_cache_specs if uniform else dict.fromkeys(group.layer_names, spec)
-    return specs
-
-
-def _unsupported_kind(spec: Any, cache_dtype: str) -> str | None:
-    # The exact type, since vLLM's other kinds are mostly subclasses of this one.
-    if type(spec) is not FullAttentionSpec:
-        return _KINDS.get(type(spec).__name__, type(spec).__name__)
-    if spec.dtype not in DTYPES or spec.kv_quant_mode:
+def _unsupported_kind(layer: CacheLayer, cache_dtype: str) -> str | None:
+    if layer.kind != FULL:
+        return layer.kind
+    if layer.spec.dtype not in DTYPES or layer.spec.kv_quant_mode:
         return f"a quantized cache ({cache_dtype})"
-    if spec.sliding_window:
-        return _KINDS["SlidingWindowSpec"]
-    if spec.attention_chunk_size:
-        return _KINDS["ChunkedLocalAttentionSpec"]
-    if spec.non_causal:
-        return "non-causal attention"
     return None

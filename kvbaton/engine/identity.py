@@ -8,6 +8,7 @@ from typing import Any
 import huggingface_hub
 import torch
 
+from kvbaton.engine.versions import prompt_tokens
 from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility
 from kvbaton.protocol.messages import Prompt
 
@@ -52,7 +53,7 @@ def sample_weights(files: list[Path]) -> str:
 
 
 def prompt_of(request: Any) -> Prompt:
-    tokens = f"{request.num_prompt_tokens} tokens, {_digest(request.prompt_token_ids)}"
+    tokens = f"{request.num_prompt_tokens} tokens, {_digest(prompt_tokens(request))}"
     media = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
     if request.prompt_embeds is not None:
         embeds = request.prompt_embeds.float().contiguous().view(torch.uint8).numpy()

@@ -38,9 +38,11 @@ def survive_seeded_chunks() -> None:
     vLLM samples after every chunk, throws the token away and rewinds the request's generator, which a CPU
     generator cannot do. Hiding the generator from those steps leaves it in the same state.
     """
-    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+    from kvbaton.engine.versions import cpu_runner  # not at the top: other people's servers import this file
 
-    sample = CPUModelRunner.sample_tokens
+    if (runner_class := cpu_runner()) is None:
+        return
+    sample = runner_class.sample_tokens
 
     def sample_tokens(runner: Any, *args: Any, **kwargs: Any) -> Any:
         generators, discarded = runner.input_batch.generators, runner.discard_request_mask.np
@@ -50,4 +52,4 @@ def survive_seeded_chunks() -> None:
         finally:
             generators.update(hidden)
 
-    CPUModelRunner.sample_tokens = sample_tokens
+    runner_class.sample_tokens = sample_tokens

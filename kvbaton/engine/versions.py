@@ -1,0 +1,110 @@
+"""All that differs between the releases of vLLM that kvbaton runs on.
+
+Nothing here goes by a release's number, since those between the tested ones have some changes and not others.
+Importing this module refuses a release outside the range.
+"""
+
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import vllm
+
+from kvbaton.spec.versions import release
+
+release(vllm.__version__)
+
+# The two kinds of cache in which every token keeps its row.
+FULL, MLA = "full attention", "multi-head latent attention (MLA)"
+
+# By a word in a class's name. Up to 0.32 a layer's spec tells its kind, and in 0.35 its group's manager does.
+_KINDS = {
+    "SlidingWindow": "sliding-window attention",
+    "ChunkedLocal": "chunked local attention",
+    "Mamba": "recurrent state (Mamba, gated delta net or KDA)",
+    "CrossAttention": "cross-attention",
+    "HiddenState": "hidden states",
+}
+_FULL_SPECS = ("FullAttentionSpec", "AttentionSpec")
+
+
+@dataclass(frozen=True)
+class CacheLayer:
+    spec: Any  # vLLM's, with the block size, head size and dtype
+    kind: str  # `FULL`, `MLA`, or another in the field's words, or failing that by its class's name
+
+
+def cache_layers(cache_config: Any) -> dict[str, CacheLayer]:
+    """Every layer that has a cache, by name."""
+    layers = {}
+    for group in cache_config.kv_cache_groups:
+        specs = getattr(group, "kv_cache_specs", None)
+        if specs is None:
+            shared = group.kv_cache_spec
+            specs = getattr(shared, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, shared)
+        manager = group.manager_cls.__name__ if hasattr(group, "manager_cls") else "FullAttentionManager"
+        layers |= {name: CacheLayer(spec, _kind(spec, manager)) for name, spec in specs.items()}
+    return layers
+
+
+def _kind(spec: Any, manager: str) -> str:
+    name = type(spec).__name__
+    for word, kind in _KINDS.items():
+        if word in name or word in manager:
+            return kind
+    if manager != "FullAttentionManager":
+        return manager
+    if getattr(spec, "sliding_window", None):
+        return _KINDS["SlidingWindow"]
+    if getattr(spec, "attention_chunk_size", None):
+        return _KINDS["ChunkedLocal"]
+    if getattr(spec, "non_causal", False):
+        return "non-causal attention"
+    if any(base.__name__ == "MLAAttentionSpec" for base in type(spec).__mro__):
+        return MLA
+    # The exact class, since vLLM's other kinds are mostly subclasses of these.
+    return FULL if name in _FULL_SPECS else name
+
+
+def peer_hit_source() -> Any:
+    """How vLLM's metrics label tokens from another engine. 0.30 has no such label."""
+    module = _first("vllm.v1.metrics.cache_hit_source")
+    return module and module.CacheHitSource.P2P
+
+
+def prompt_tokens(request: Any) -> list[int] | None:
+    """0.35 keeps them in an array. None for a prompt of embeddings."""
+    tokens = request.prompt_token_ids
+    return None if tokens is None else list(tokens)
+
+
+def cpu_runner() -> Any:
+    """The class of the CPU's first-generation model runner, or None in 0.35, which has only the second."""
+    module = _first("vllm.v1.worker.cpu_model_runner")
+    return module and module.CPUModelRunner
+
+
+def server_arguments(argv: list[str] | None = None) -> Any:
+    """Parse and check flags as vLLM's own server does, and set up the process as it would."""
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    flags = _first("vllm.entrypoints.launchers.cli_args", "vllm.entrypoints.common.cli_args")
+    startup = _first("vllm.entrypoints.common.startup", "vllm.entrypoints.serve.utils.api_utils")
+    assert flags
+    assert startup
+    startup.cli_env_setup()
+    args = flags.make_arg_parser(FlexibleArgumentParser()).parse_args(argv)
+    if configure := getattr(import_module("vllm.logger"), "configure_logging_from_args", None):  # not in 0.30
+        configure(args)
+    flags.validate_parsed_serve_args(args)
+    return args
+
+
+def _first(*names: str) -> ModuleType | None:
+    """The first of these modules that this release has."""
+    for name in names:
+        if find_spec(name.rpartition(".")[0]) and find_spec(name):
+            return import_module(name)
+    return None
