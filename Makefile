@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Further flags for the command behind a target, such as: make serve ARGS='--prefill-tp 3'
 ARGS ?=
 
-.PHONY: help setup serve test test-all test-cluster images lint generate bench pins
+.PHONY: help setup serve test test-all test-ascend test-cluster images lint generate bench pins
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -20,6 +20,10 @@ test: setup ## Run all tests but the slow ones and those on Kubernetes
 
 test-all: setup ## Run all tests but those on Kubernetes
 	$(BIN)/pytest -m 'not cluster' $(ARGS)
+
+test-ascend: ## Run the tests against the real vllm-ascend, with no NPU; ARGS='-m ascend' adds the slow ones
+	@bash scripts/setup-ascend.sh
+	.venv-ascend/bin/pytest tests/ascend -m 'not slow' $(ARGS)
 
 test-cluster: setup ## Run the tests on a real Kubernetes of their own; needs root
 	tests/cluster/harness.sh test $(ARGS)
