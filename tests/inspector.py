@@ -68,10 +68,10 @@ class Inspector:
         kernels = get_kv_transfer_group()._rank.cache.kernels
         pack = kernels.pack
 
-        def spoiled(runs, blocks, wire):
+        def spoiled(runs, blocks, *rest):
             page = self.model_runner.kv_caches[-1][blocks[0], 0].view(-1)
             kept, page[20] = float(page[20]), float("inf")
-            finite = pack(runs, blocks, wire)
+            finite = pack(runs, blocks, *rest)
             page[20] = kept
             return finite
 

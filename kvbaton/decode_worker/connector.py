@@ -40,7 +40,7 @@ class DecodeConnector(Connector):
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, RankHandshake]) -> None:
         self._claims = self._start_scheduler(Claims, metadata)
-        # By request id, until the hand-over has ended. A request that is preempted later is recomputed.
+        # By request id, until the hand-over has ended.
         self._open: dict[str, DecodeParams] = {}
         self._invalid: dict[str, Refusal] = {}
         self._cached_tokens: dict[str, int] = {}
@@ -67,7 +67,9 @@ class DecodeConnector(Connector):
         # The last prompt token is computed here, since it gives the first token's logits.
         missing = request.num_prompt_tokens - 1 - num_computed_tokens
         if missing <= 0 or (request_id not in self._open and request_id not in self._invalid):
-            return 0, False
+            if self._platform.runs_whole or 0 < num_computed_tokens == request.num_tokens - 1:
+                return 0, False
+            self._refuse_to_prefill(request_id)
         if request_id in self._open:
             with self._claims.locked() as claims:
                 answer = claims.answer(self._open[request_id].transfer_id)
@@ -78,6 +80,14 @@ class DecodeConnector(Connector):
                 return missing, True
         # vLLM has one way to refuse a request that has no blocks yet: a load that fails.
         return 1, True
+
+    def _refuse_to_prefill(self, request_id: str) -> None:
+        """One such step would spoil its whole batch, be it for a stray request or a preempted one."""
+        transfer = ""
+        if request_id in self._open:
+            transfer = self._open[request_id].transfer_id
+            self._close(request_id, "dropped")
+        self._invalid.setdefault(request_id, Refusal(transfer, "this decode worker cannot prefill"))
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         request_id = request.request_id
@@ -135,6 +145,9 @@ class DecodeConnector(Connector):
         """Loads begin here, before the forward pass, because `start_load_kv` may come after it."""
         super().bind_connector_metadata(connector_metadata)
         step = connector_metadata
+        if step.loads:
+            # A step that is still on the device may write to these blocks for their last owner.
+            self._rank.cache.kernels.fence()
         with self._rank.locked(wake=bool(step.refused or step.cancelled)) as receiver:
             for load in step.loads:
                 receiver.begin(load, time.monotonic())
@@ -147,6 +160,8 @@ class DecodeConnector(Connector):
         pass
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        with self._rank.locked() as receiver:
+            receiver.counts["clipped_values"] = self._platform.clipped
         results = KVConnectorTransferResults()
         while not self._rank.endings.empty():
             ending = self._rank.endings.get()

@@ -18,7 +18,7 @@ class DecodeRank(Rank[Receiver]):
     """`endings` gets each load once, after the last write to its blocks. Only this thread writes them."""
 
     def __init__(self, cache: Cache, host: str, transport: str, slots: Slots, timing: Timing) -> None:
-        receiver = Receiver(cache.shard, cache.pages[0].block_size, slots, timing)
+        receiver = Receiver(cache.shard, cache.pages[0].block_size, slots, timing, cache.scales)
         super().__init__(receiver, cache, slots, host, transport)
         self.endings: SimpleQueue[Ending] = SimpleQueue()
         self._reads: dict[int, Read] = {}  # by Mooncake's handle

@@ -5,19 +5,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvbaton.kernels.wire import DTYPES, Blocks, Run
+from kvbaton.kernels.wire import DTYPES, Blocks, Run, Scales
 from kvbaton.kv_transfer import codec
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Endings, Machine, Peer, Timing
 from kvbaton.kv_transfer.plan import plan
 from kvbaton.kv_transfer.planes import Shard
+from kvbaton.kv_transfer.scales import state
 from kvbaton.protocol.messages import (
+    AskScales,
     Commit,
     Committed,
     Credit,
     Fetch,
     Format,
     Frame,
+    GiveScales,
     Grant,
     Message,
     Piece,
@@ -90,8 +93,12 @@ class Ending:
 
 
 class Receiver(Machine):
-    def __init__(self, shard: Shard, block_size: int, slots: Slots, timing: Timing) -> None:
+    def __init__(
+        self, shard: Shard, block_size: int, slots: Slots, timing: Timing, scales: Scales | None = None
+    ) -> None:
         super().__init__(timing)
+        self._scales = state(shard, scales)
+        self._inverses = scales.inverses if scales else (None,) * len(shard.planes)
         self._shard = shard
         self._block_size = block_size
         self._slots = slots
@@ -103,8 +110,13 @@ class Receiver(Machine):
 
     def begin(self, load: Load, now: float) -> None:
         shard, params = self._shard, load.params
-        wanted = Format(params.codec, tuple(plane.dtype for plane in shard.planes), load.prompt_tokens)
+        dtypes = tuple(plane.dtype for plane in shard.planes)
+        wanted = Format(params.codec, dtypes, load.prompt_tokens, self._scales.digest)
         sources: dict[Peer, _Source] = {}
+        transfer = self._transfers[params.transfer_id] = _Transfer(load, wanted, sources, now, now)
+        if wanted.scales and wanted.codec == "none":
+            self._end(transfer, "decode's cache is int8, so codec none cannot fill it bit for bit: use c8")
+            return
         for rank, pieces in plan(shard, len(load.grant.ranks), load.start, load.stop).items():
             peer, size = load.grant.ranks[rank], self._slots.size
             sources[peer] = _Source({piece.plane: piece for piece in pieces}, _rows(pieces))
@@ -112,7 +124,6 @@ class Receiver(Machine):
                 params.transfer_id, load.decode_boot, shard.rank, pieces, wanted, size, params.measure
             )
             self.send(peer, fetch)
-        self._transfers[params.transfer_id] = _Transfer(load, wanted, sources, now, now)
 
     def cancel(self, refusal: Refusal) -> None:
         if transfer := self._transfers.get(refusal.transfer):
@@ -188,6 +199,9 @@ class Receiver(Machine):
                     self._announced.append((transfer, peer, message))
                 else:
                     self._end(transfer, "prefill announced rows that were not asked for")
+            case AskScales() if source:
+                for part in self._scales.parts:
+                    self.send(peer, GiveScales(message.transfer, self._scales.digest, part))
             case Sealed() if source:
                 source.sealed = message
                 self._commit_if_whole(transfer)
@@ -212,8 +226,10 @@ class Receiver(Machine):
         return self._transfers.get(transfer.load.params.transfer_id) is transfer
 
     def _row_bytes(self, index: int) -> int:
+        """Of a row that is not quantized. An engine multiplies by its static scales in the model's dtype."""
         plane = self._shard.planes[index]
-        return plane.width * DTYPES[plane.dtype].itemsize
+        inverse = self._inverses[index]
+        return plane.width * (DTYPES[plane.dtype] if inverse is None else inverse.dtype).itemsize
 
     def _commit_if_whole(self, transfer: _Transfer) -> None:
         if not transfer.committing and all(s.sealed and not s.missing for s in transfer.sources.values()):

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import msgspec
-import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -21,7 +20,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.utils.network_utils import get_ip
 
 from kvbaton.engine import discovery, identity, patches, versions
-from kvbaton.engine.proof import prove_layout
+from kvbaton.engine.platforms import platform_of
 from kvbaton.engine.reports import scheduler_address
 from kvbaton.engine.roll import call_roll
 from kvbaton.kv_transfer.buffer import Slots
@@ -48,7 +47,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        discovery.check_supported(vllm_config, kv_cache_config)
+        self._platform = platform_of(vllm_config, self.worker_role)
+        discovery.check_supported(self._platform, kv_cache_config)
         self._node: Node[Any] | None = None
         self._handshake: RankHandshake | None = None
 
@@ -57,27 +57,18 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self, cache: Cache, host: str, transport: str, slots: Slots, timing: Timing
     ) -> Rank[Any]: ...
 
-    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        # Imported here, so that only the ranks pay for loading Numba.
-        from kvbaton.kernels.cpu import CpuKernels
-
-        config, layers = self._vllm_config, self._vllm_config.compilation_config.static_forward_context
-        shard, pages = discovery.discover(
-            config, self._kv_cache_config, kv_caches, get_tensor_model_parallel_rank()
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        cache = discovery.discover(
+            self._platform, self._kv_cache_config, kv_caches, get_tensor_model_parallel_rank()
         )
-        cache = Cache(shard, pages, CpuKernels(pages))
-
-        def write(name: str, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor) -> None:
-            layers[name].impl.do_kv_cache_update(layers[name], keys, values, kv_caches[name], slots)
-
-        prove_layout(cache, write)
-        patches.survive_seeded_chunks()
+        if self._vllm_config.device_config.device_type == "cpu":
+            patches.survive_seeded_chunks()
         transport = self._kv_transfer_config.get_from_extra_config("transport", "auto")
         self._node = rank = self._make_rank(cache, get_ip(), transport, Slots(), Timing())
         rank.start()
-        dtype = str(pages[0].view.dtype).removeprefix("torch.")
+        dtype = str(cache.pages[0].view.dtype).removeprefix("torch.")
         self._handshake = RankHandshake(
-            rank.address, geometry(shard.planes), rank.transport.name, cache.kernels.name, dtype
+            rank.address, geometry(cache.shard.planes), rank.transport.name, cache.kernels.name, dtype
         )
 
     def get_handshake_metadata(self) -> RankHandshake | None:
@@ -97,7 +88,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             boot_id=uuid.uuid4().hex,
             compatibility=identity.compatibility(config, first.geometry),
             endpoints=(sockets.address,),
-            runs_whole=True,
+            runs_whole=self._platform.runs_whole,
             node=socket.gethostname(),
             tensor_parallel=len(ranks),
             transport=first.transport,

@@ -1,71 +1,76 @@
-"""From the caches that vLLM registers to planes, and the refusal of every kind that we cannot carry."""
+"""From the caches that vLLM registers to proved planes, and the refusal of what we cannot carry."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import torch
+from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs
 
-from kvbaton.engine.versions import FULL, CacheLayer, cache_layers
+from kvbaton.engine.platforms.base import Found, Layer, Platform, cannot_carry
+from kvbaton.engine.proof import prove_layout
 from kvbaton.errors import KvbatonError
-from kvbaton.kernels.wire import DTYPES, Lines, Pages
-from kvbaton.kv_transfer.layout import CPU_LAYOUTS
-from kvbaton.kv_transfer.planes import Plane, Shard
+from kvbaton.kernels.wire import DTYPES, Scales
+from kvbaton.kv_transfer.planes import Plane, Shard, heads_of_rank
+from kvbaton.kv_transfer.rank import Cache
 
 
-def check_supported(config: Any, cache_config: Any) -> None:
-    parallel = config.parallel_config
+def check_supported(platform: Platform, cache_config: Any) -> None:
+    parallel = platform.config.parallel_config
     for name in ("pipeline", "decode_context", "prefill_context"):
         if (size := getattr(parallel, f"{name}_parallel_size")) > 1:
             raise KvbatonError(
                 f"{name}_parallel_size is {size}, but kvbaton supports only tensor and data parallelism"
             )
-    if (device := config.device_config.device_type) != "cpu":
-        raise KvbatonError(f"kvbaton has no kernels for {device} yet; run it on vLLM's CPU build")
-    for layer, found in cache_layers(cache_config).items():
-        if kind := _unsupported_kind(found, config.cache_config.cache_dtype):
-            raise KvbatonError(
-                f"{layer} has a cache kind that kvbaton cannot carry yet: {kind}; "
-                "use a model with dense or grouped-query attention and a float cache"
-            )
+    platform.check(_specs(cache_config))
     if (groups := len(cache_config.kv_cache_groups)) != 1:
         raise KvbatonError(f"the model has {groups} cache groups, but kvbaton can carry only one")
 
 
-def discover(
-    config: Any, cache_config: Any, caches: Mapping[str, torch.Tensor], rank: int
-) -> tuple[Shard, list[Pages]]:
-    """Planes come in the model's own order of layers, K before V."""
-    layers, ranks = cache_layers(cache_config), config.parallel_config.tensor_parallel_size
-    heads = config.model_config.get_total_num_kv_heads()
-    planes, pages = [], []
-    for name, layer in config.compilation_config.static_forward_context.items():
+def discover(platform: Platform, cache_config: Any, caches: Mapping[str, Any], rank: int) -> Cache:
+    """Planes come in the model's own order of layers."""
+    config, specs = platform.config, _specs(cache_config)
+    ranks = config.parallel_config.tensor_parallel_size
+    layers: dict[str, Layer] = {}
+    planes: list[Plane] = []
+    found: list[Found] = []
+    for name, module in config.compilation_config.static_forward_context.items():
         if name not in caches:
             continue
-        if getattr(layer, "kv_sharing_target_layer_name", None):
-            raise KvbatonError(
-                f"{name} has a cache kind that kvbaton cannot carry yet: KV shared between layers"
-            )
-        cache, spec, isa = caches[name], layers[name].spec, getattr(layer, "isa", None)
-        if isa not in CPU_LAYOUTS:
-            raise KvbatonError(
-                f"{name} has the cache layout {isa!r}, but kvbaton knows only {list(CPU_LAYOUTS)}"
-            )
-        shape = (max(1, heads // ranks), spec.block_size, 2 * spec.head_size)
-        if tuple(cache.shape[1:]) != shape or cache.dtype != spec.dtype:
-            raise KvbatonError(
-                f"{name} has {cache.dtype} blocks of {tuple(cache.shape[1:])} where kvbaton expects "
-                f"{spec.dtype} {shape}: a cache kind that it cannot carry yet"
-            )
-        halves = cache.view(*cache.shape[:2], 2, -1).unbind(2)
-        for plane, lines, half, layout in zip("KV", Lines, halves, CPU_LAYOUTS[isa], strict=True):
-            planes.append(Plane(name, plane, heads, spec.head_size, lines, DTYPES.index(cache.dtype)))
-            pages.append(Pages(layout.view(half, spec.block_size), lines))
-    return Shard(tuple(planes), rank, ranks), pages
+        if getattr(module, "kv_sharing_target_layer_name", None):
+            raise cannot_carry(name, "KV shared between layers")
+        layers[name] = Layer(name, module, specs[name], caches[name])
+        for one in platform.planes(layers[name]):
+            planes.append(_plane(platform, layers[name], one, len(heads_of_rank(one.heads, rank, ranks))))
+            found.append(one)
+    pages, inverses = [one.pages for one in found], tuple(one.inverse for one in found)
+    scales = Scales(inverses) if any(plane.is_static for plane in planes) else None
+    cache = Cache(Shard(tuple(planes), rank, ranks), pages, platform.kernels(pages), scales)
+    prove_layout(
+        cache, lambda name, rows, slots: platform.write(layers[name], rows, slots), config.model_config.dtype
+    )
+    return cache
 
 
-def _unsupported_kind(layer: CacheLayer, cache_dtype: str) -> str | None:
-    if layer.kind != FULL:
-        return layer.kind
-    if layer.spec.dtype not in DTYPES or layer.spec.kv_quant_mode:
-        return f"a quantized cache ({cache_dtype})"
-    return None
+def _plane(platform: Platform, layer: Layer, found: Found, heads: int) -> Plane:
+    pages, what = found.pages, f"{found.name} in {layer.name}"
+    shape, expected = (pages.view.shape[1], pages.block_size), (heads, layer.spec.block_size)
+    if pages.view.dtype not in DTYPES or shape != expected or (pages.width % 4 and not found.exact):
+        held = f"{shape[0]} heads of {pages.width} {pages.view.dtype} channels, in blocks of {shape[1]}"
+        raise cannot_carry(layer.name, f"{found.name} with {held}")
+    dtype = DTYPES.index(pages.view.dtype)
+    plane = Plane(layer.name, found.name, found.heads, pages.width, pages.lines, dtype, found.exact)
+    if plane.is_static and platform.role == "prefill":
+        raise KvbatonError(
+            f"{what} is int8, but prefill must keep a float cache: remove --kv-cache-dtype from its flags"
+        )
+    if plane.is_static and found.inverse is None:
+        raise KvbatonError(f"{what} is int8, but has no static scales: write them with kvbaton calibrate")
+    return plane
+
+
+def _specs(cache_config: Any) -> dict[str, Any]:
+    specs: dict[str, Any] = {}
+    for group in cache_config.kv_cache_groups:
+        spec = group.kv_cache_spec
+        uniform = isinstance(spec, UniformTypeKVCacheSpecs)
+        specs |= spec.kv_cache_specs if uniform else dict.fromkeys(group.layer_names, spec)
+    return specs

@@ -16,10 +16,12 @@ _COUNTERS: dict[Role, dict[str, str]] = {
     "prefill": {
         "transfer_bytes": "Bytes packed into frames.",
         "leases_expired": "Leases that ran out before decode collected the KV.",
+        "clipped_values": "Values beyond the range of decode's static scales.",
     },
     "decode": {
         "transfer_bytes": "Bytes read and unpacked.",
-        "transfer_raw_bytes": "Size of the same rows in the cache's own dtype.",
+        "transfer_raw_bytes": "Size of the same rows, not quantized.",
+        "clipped_values": "Values computed here beyond the range of the static scales. Counted on a CPU only.",
     },
 }
 _GAUGES = {

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from kvbaton.kernels.wire import DTYPES, GROUP, Blocks, Encoding, Lines, Pages, Run
+from kvbaton.kernels.wire import DTYPES, FLOATS, GROUP, INT8, Blocks, Encoding, Lines, Pages, Run, Scales
 
 _ITEMSIZES = tuple(dtype.itemsize for dtype in DTYPES)
-_RAW, _C8, _ZERO, _CHANNEL = int(Encoding.RAW), int(Encoding.C8), int(Encoding.ZERO), int(Lines.CHANNEL)
+_RAW, _C8, _ZERO, _STATIC = map(int, Encoding)
+_CHANNEL = int(Lines.CHANNEL)
 
 FAULTS = (
     "",
@@ -20,6 +21,9 @@ FAULTS = (
     "a block of its tokens lies outside the cache",
     "its bytes lie outside the wire",
     "its raw values are not in this cache's dtype",
+    "its encoding cannot turn this cache's dtype into its own",
+    "it is C8, and the plane's width is not a multiple of 4",
+    "its plane has no static scales",
 )
 NO_PLANE = 1
 
@@ -35,18 +39,18 @@ class Geometry(NamedTuple):
 
 def geometry(pages: Pages) -> Geometry:
     view = pages.view
-    if view.dim() != 6 or view.dtype not in DTYPES or pages.width % 4 or 0 in view.shape:
+    if view.dim() != 6 or view.dtype not in DTYPES or 0 in view.shape:
         raise ValueError(
             f"cannot pack a {view.dtype} plane shaped {tuple(view.shape)}: "
-            "it needs six axes, a float dtype of 16 or 32 bits, and a width that is a multiple of 4"
+            "it needs six axes, and int8 or a float dtype of 16 or 32 bits"
         )
     blocks, heads = view.shape[:2]
     return Geometry(blocks, heads, pages.block_size, pages.width, int(pages.lines), DTYPES.index(view.dtype))
 
 
-def fault(run: Run, plane: Geometry, blocks: Blocks, wire_bytes: int, packing: bool) -> int:
+def fault(run: Run, plane: Geometry, blocks: Blocks, wire_bytes: int, packing: bool, scaled: bool) -> int:
     """An index into FAULTS, 0 for a sound run. Numba compiles this too, hence plain integers."""
-    if not (_RAW <= run.encoding <= _ZERO and 0 <= run.dtype < len(_ITEMSIZES)):
+    if not (_RAW <= run.encoding <= _STATIC and 0 <= run.dtype < len(_ITEMSIZES)):
         return 2
     if run.head < 0 or not 0 <= run.heads <= plane.heads - run.head:
         return 3
@@ -66,7 +70,7 @@ def fault(run: Run, plane: Geometry, blocks: Blocks, wire_bytes: int, packing: b
     if run.encoding == _ZERO:
         return 0
     tokens = run.stop - run.start
-    if run.encoding == _RAW:
+    if run.encoding != _C8:
         size = tokens * plane.width * _ITEMSIZES[run.dtype]
     elif plane.lines == _CHANNEL:
         size = (tokens + 8 * ((run.stop - 1) // GROUP - run.start // GROUP + 1)) * plane.width
@@ -74,9 +78,16 @@ def fault(run: Run, plane: Geometry, blocks: Blocks, wire_bytes: int, packing: b
         size = tokens * (plane.width + 4)
     if not 0 <= run.offset <= wire_bytes - run.heads * size:
         return 7
-    if run.encoding == _RAW and not packing and run.dtype != plane.dtype:
+    if run.encoding != _C8 and not packing and run.dtype != plane.dtype:
         return 8
-    return 0
+    from_int8, to_int8 = plane.dtype == INT8, run.dtype == INT8
+    if run.encoding == _RAW:
+        return 9 if from_int8 != to_int8 else 0
+    if run.encoding == _C8:
+        return 9 if from_int8 or to_int8 else 10 if plane.width % 4 else 0
+    if not to_int8 or (packing and from_int8):
+        return 9
+    return 11 if packing and not scaled else 0
 
 
 def refusal(run: Run, code: int) -> ValueError:
@@ -88,11 +99,31 @@ def check_wire(wire: torch.Tensor) -> None:
         raise ValueError(f"the wire must be flat, contiguous uint8, not {wire.dtype} {tuple(wire.shape)}")
 
 
+def check_scales(planes: Sequence[Geometry], scales: Scales) -> None:
+    if len(scales.inverses) != len(planes):
+        raise ValueError(f"refused scales for {len(scales.inverses)} planes: the cache has {len(planes)}")
+    for index, (plane, inverse) in enumerate(zip(planes, scales.inverses, strict=True)):
+        shape = (plane.heads, plane.width)
+        if inverse is not None and (inverse.shape != shape or inverse.dtype not in FLOATS):
+            found = f"{inverse.dtype} {tuple(inverse.shape)}"
+            raise ValueError(f"refused scales of {found} for plane {index}: it needs floats shaped {shape}")
+
+
 def check_runs(
-    planes: Sequence[Geometry], runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor, *, packing: bool
+    planes: Sequence[Geometry],
+    runs: Sequence[Run],
+    blocks: Blocks,
+    wire: torch.Tensor,
+    *,
+    packing: bool,
+    scales: Scales | None = None,
 ) -> None:
     check_wire(wire)
+    if scales:
+        check_scales(planes, scales)
     for run in runs:
-        known = 0 <= run.plane < len(planes)
-        if code := fault(run, planes[run.plane], blocks, wire.numel(), packing) if known else NO_PLANE:
+        if not 0 <= run.plane < len(planes):
+            raise refusal(run, NO_PLANE)
+        scaled = scales is not None and scales.inverses[run.plane] is not None
+        if code := fault(run, planes[run.plane], blocks, wire.numel(), packing, scaled):
             raise refusal(run, code)

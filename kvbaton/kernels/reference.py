@@ -15,6 +15,7 @@ from kvbaton.kernels.wire import (
     Lines,
     Pages,
     Run,
+    Scales,
     run_bytes,
 )
 
@@ -25,13 +26,22 @@ class ReferenceKernels:
     def __init__(self, planes: Sequence[Pages]) -> None:
         self._planes = tuple(planes)
         self._geometry = [geometry(pages) for pages in planes]
+        self.clipped = 0
 
-    def pack(self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor) -> bool:
-        check_runs(self._geometry, runs, blocks, wire, packing=True)
+    def fence(self) -> None:
+        pass
+
+    def pack(
+        self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor, scales: Scales | None = None
+    ) -> bool:
+        check_runs(self._geometry, runs, blocks, wire, packing=True, scales=scales)
         for run in runs:
             pages = self._planes[run.plane]
             for group, tiles in _groups(pages, run, wire):
-                encoded = _encode(pages, group, blocks)
+                if run.encoding == Encoding.STATIC:
+                    encoded = self._encode_static(pages, group, blocks, _inverse(scales, run))
+                else:
+                    encoded = _encode(pages, group, blocks)
                 if encoded is None:
                     return False
                 tiles.copy_(encoded)
@@ -50,6 +60,27 @@ class ReferenceKernels:
                     rows, 2, heads.shape[4:]
                 )
 
+    def _encode_static(
+        self, pages: Pages, group: Run, blocks: Blocks, inverse: torch.Tensor
+    ) -> torch.Tensor | None:
+        rows = read_rows(pages, blocks, group.head, group.heads, group.start, group.stop)
+        if not rows.isfinite().all():
+            return None
+        quantized = quantize(rows, inverse)
+        self.clipped += int((quantized != _steps(rows, inverse)).sum())
+        return _bytes(as_lines(quantized, pages.lines))
+
+
+def quantize(values: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
+    """Int8 under static scales. As on Ascend, the product is rounded to `inverse`'s dtype before it is to
+    a whole number: float32 throughout would be off by one for a tenth of a bfloat16 model's values."""
+    return _steps(values, inverse).clamp(-128, 127).to(torch.int8)
+
+
+def as_lines(rows: torch.Tensor, lines: Lines) -> torch.Tensor:
+    """[token, head, channel] as [head, line, value]."""
+    return rows.permute(1, 2, 0) if lines == Lines.CHANNEL else rows.permute(1, 0, 2)
+
 
 def read_rows(pages: Pages, blocks: Blocks, head: int, heads: int, start: int, stop: int) -> torch.Tensor:
     """A copy of tokens [start, stop), as [token, head, channel] in the cache's dtype."""
@@ -57,17 +88,36 @@ def read_rows(pages: Pages, blocks: Blocks, head: int, heads: int, start: int, s
 
 
 def squared_error(
-    planes: Sequence[Pages], runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor
+    planes: Sequence[Pages],
+    runs: Sequence[Run],
+    blocks: Blocks,
+    wire: torch.Tensor,
+    scales: Scales | None = None,
 ) -> tuple[float, float]:
     """The sum of squared errors that the receiver of a packed `wire` gets, and the sum of squared values."""
     error = total = 0.0
     for run in runs:
         pages = planes[run.plane]
+        if not pages.view.is_floating_point():
+            continue  # bytes that travel as they are, and whose size says nothing of the values
         for group, tiles in _groups(pages, run, wire):
-            rows = read_rows(pages, blocks, run.head, run.heads, group.start, group.stop).double()
-            error += float((_decode(pages, group, tiles, DTYPES[run.dtype]) - rows).square().sum())
+            rows = read_rows(pages, blocks, run.head, run.heads, group.start, group.stop).cpu().double()
+            received = _decode(pages, group, tiles.cpu(), DTYPES[run.dtype])
+            if run.encoding == Encoding.STATIC:
+                received = received / _inverse(scales, run).double()
+            error += float((received - rows).square().sum())
             total += float(rows.square().sum())
     return error, total
+
+
+def _steps(values: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
+    return (values.to(inverse.dtype) * inverse).round()
+
+
+def _inverse(scales: Scales | None, run: Run) -> torch.Tensor:
+    inverse = scales.inverses[run.plane] if scales else None
+    assert inverse is not None
+    return inverse[run.head : run.head + run.heads]
 
 
 def _index(
@@ -103,7 +153,7 @@ def _encode(pages: Pages, group: Run, blocks: Blocks) -> torch.Tensor | None:
     if by_channel and group.encoding == Encoding.C8:
         first, last = group.extent_start, group.extent_stop
     rows = read_rows(pages, blocks, group.head, group.heads, first, last)
-    lines = rows.permute(1, 2, 0) if by_channel else rows.permute(1, 0, 2)
+    lines = as_lines(rows, pages.lines)
     rounded = lines.to(DTYPES[group.dtype])
     if not rounded.isfinite().all():
         return None
@@ -129,7 +179,7 @@ def _decode(pages: Pages, group: Run, tiles: torch.Tensor, dtype: torch.dtype) -
     """One group's tiles as [token, head, channel] in `dtype`."""
     by_channel = pages.lines == Lines.CHANNEL
     count = pages.width if by_channel else group.stop - group.start
-    if group.encoding == Encoding.RAW:
+    if group.encoding != Encoding.C8:
         lines = _values(tiles, dtype, count)
     else:
         header = (8 if by_channel else 4) * count

@@ -6,8 +6,8 @@ depend on batching, chunking, TP sizes or how much of the prompt it already had.
 
 from collections.abc import Iterable
 
-from kvbaton.kernels.wire import GROUP, Encoding, Run, run_bytes
-from kvbaton.kv_transfer.planes import Shard
+from kvbaton.kernels.wire import GROUP, INT8, Encoding, Run, run_bytes
+from kvbaton.kv_transfer.planes import Plane, Shard
 from kvbaton.protocol.messages import Format, Piece
 
 # Attention leans on the first tokens: sending them as they are cuts the KL error two to three times.
@@ -23,13 +23,9 @@ def runs(shard: Shard, pieces: Iterable[Piece], wanted: Format, offset: int = 0)
     found = []
     for piece in pieces:
         plane, held = shard.planes[piece.plane], shard.heads(piece.plane)
-        for start, stop, encoding in (
-            (piece.start, min(piece.stop, first), Encoding.RAW),
-            (max(piece.start, first), min(piece.stop, last), Encoding.C8),
-            (max(piece.start, last), piece.stop, Encoding.RAW),
-        ):
+        head, dtype = piece.head - held.start, wanted.dtypes[piece.plane]
+        for start, stop, encoding in _stretches(plane, piece, dtype, first, last):
             if start < stop:
-                head, dtype = piece.head - held.start, wanted.dtypes[piece.plane]
                 run = Run(piece.plane, head, piece.heads, start, stop, encoding, first, last, dtype, offset)
                 found.append(run)
                 offset += -(-run_bytes(run, plane.lines, plane.width) // _ALIGNMENT) * _ALIGNMENT
@@ -48,6 +44,18 @@ def zero_runs(shard: Shard, start: int, stop: int) -> list[Run]:
 def sendable(ready: int, prompt_tokens: int) -> int:
     """How many of the `ready` tokens may leave: a group waits until all that its scales cover is there."""
     return prompt_tokens if ready >= prompt_tokens else ready - ready % GROUP
+
+
+def _stretches(
+    plane: Plane, piece: Piece, dtype: int, first: int, last: int
+) -> tuple[tuple[int, int, Encoding], ...]:
+    if plane.exact or dtype == INT8:
+        return ((piece.start, piece.stop, Encoding.RAW if plane.exact else Encoding.STATIC),)
+    return (
+        (piece.start, min(piece.stop, first), Encoding.RAW),
+        (max(piece.start, first), min(piece.stop, last), Encoding.C8),
+        (max(piece.start, last), piece.stop, Encoding.RAW),
+    )
 
 
 def _quantized(wanted: Format) -> tuple[int, int]:

@@ -36,6 +36,12 @@ CHANNEL_MAJOR = Layout(("token_tile", "channel_tile", "channel", "token"))
 AMX_KEYS = Layout(("token_tile", "channel_tile", "token", "channel"), 16, 2)
 AMX_VALUES = Layout(("channel_tile", "token_tile", "channel", "token"), 2, 16)
 
+
+def nz(channels: int) -> Layout:
+    """Ascend's NZ, which keeps 32 bytes of each token together: 16 channels of 16 bits, or 32 of int8."""
+    return Layout(("token_tile", "channel_tile", "token", "channel"), channels_per_tile=channels)
+
+
 # The layouts of (K, V) in vLLM's CPU backend, by the instruction set that it names in `layer.isa`.
 CPU_LAYOUTS = {
     "vec": (CHANNEL_MAJOR, TOKEN_MAJOR),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvbaton.errors import KvbatonError
-from kvbaton.kernels.wire import Lines
+from kvbaton.kernels.wire import INT8, Lines
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,12 @@ class Plane:
     width: int
     lines: Lines
     dtype: int  # index into `wire.DTYPES`; the only field in which two peers may differ
+    exact: bool = False  # never quantized on the way: too small to pay, or quantized already
+
+    @property
+    def is_static(self) -> bool:
+        """Whether it holds int8 under static scales, as only decode's planes may."""
+        return self.dtype == INT8 and not self.exact
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ def heads_of_rank(heads: int, rank: int, ranks: int) -> range:
 
 def geometry(planes: Sequence[Plane]) -> str:
     """Equal for two caches exactly when their planes pair up, and readable in a refusal."""
-    exact = repr([(plane.layer, plane.name, plane.heads, plane.width, int(plane.lines)) for plane in planes])
+    whole = repr([(p.layer, p.name, p.heads, p.width, int(p.lines), p.exact) for p in planes])
     kinds = dict.fromkeys(f"{plane.name} {plane.heads}x{plane.width}" for plane in planes)
     layers = len({plane.layer for plane in planes})
-    return f"{layers} layers of {', '.join(kinds)} ({hashlib.sha256(exact.encode()).hexdigest()[:8]})"
+    return f"{layers} layers of {', '.join(kinds)} ({hashlib.sha256(whole.encode()).hexdigest()[:8]})"

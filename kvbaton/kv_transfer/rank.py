@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvbaton.kernels.wire import Kernels, Pages
+from kvbaton.kernels.wire import Kernels, Pages, Scales
 from kvbaton.kv_transfer.buffer import Slots, UnifiedBuffer
 from kvbaton.kv_transfer.node import M, Node
 from kvbaton.kv_transfer.planes import Shard
@@ -18,6 +18,7 @@ class Cache:
     shard: Shard
     pages: Sequence[Pages]
     kernels: Kernels
+    scales: Scales | None = None  # of its static planes, if it has any
 
 
 class Rank(Node[M]):

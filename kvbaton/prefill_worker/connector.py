@@ -112,8 +112,10 @@ class PrefillConnector(Connector):
                 sender.close(ending)
 
     def wait_for_save(self) -> None:
-        """A CPU's forward pass has finished when it returns, so the step's rows are in the cache."""
+        """The step has been queued on the device, and packing will wait there until it has run."""
         step: PrefillStep = self._get_connector_metadata()
+        if step.marks:
+            self._rank.cache.kernels.fence()
         with self._rank.locked(wake=bool(step.marks)) as sender:
             for transfer, mark in step.marks.items():
                 sender.advance(transfer, mark)

@@ -20,10 +20,12 @@ class PrefillRank(Rank[Sender]):
         if pack is None:
             return TICK_SECONDS
         runs, wire = pack.cut.runs, self.buffer.slots[pack.slot]
-        finite = self.cache.kernels.pack(runs, pack.blocks, wire)
-        measure = finite and pack.fetch.measure
-        energies = squared_error(self.cache.pages, runs, pack.blocks, wire) if measure else (0.0, 0.0)
+        kernels, energies = self.cache.kernels, (0.0, 0.0)
+        finite = kernels.pack(runs, pack.blocks, wire, pack.scales)
+        if finite and pack.fetch.measure:
+            energies = squared_error(self.cache.pages, runs, pack.blocks, wire, pack.scales)
         with self.locked() as sender:
+            sender.counts["clipped_values"] = kernels.clipped
             if finite:
                 sender.announce(pack, self.transport.segment, wire.data_ptr(), energies)
             else:

@@ -3,17 +3,20 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from kvbaton.kernels.wire import DTYPES, Blocks
+from kvbaton.kernels.wire import DTYPES, INT8, Blocks, Scales
 from kvbaton.kv_transfer import codec
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.frames import Cut, cut
 from kvbaton.kv_transfer.machine import Machine, Peer, Timing
 from kvbaton.kv_transfer.planes import Shard
+from kvbaton.kv_transfer.scales import ScaleBook
 from kvbaton.protocol.messages import (
+    AskScales,
     Committed,
     Credit,
     Fetch,
     Frame,
+    GiveScales,
     Message,
     Piece,
     Refusal,
@@ -44,6 +47,7 @@ class _Stream:
     unsent: tuple[Piece, ...]
     active: float  # when it was asked for, or its decode worker last returned a credit
     frames: int = 0
+    scales: Scales | None = None
     unread: dict[int, int] = field(default_factory=dict)  # slot by frame index
     error_energy: float = 0.0
     signal_energy: float = 0.0
@@ -58,6 +62,7 @@ class Pack:
     slot: int
     cut: Cut
     blocks: Blocks
+    scales: Scales | None
 
 
 class Sender(Machine):
@@ -70,6 +75,7 @@ class Sender(Machine):
         # Kept until `close`, so that a repeated Fetch cannot start again what has lost a slot.
         self._failures: dict[str, str] = {}
         self._streams: dict[tuple[str, int], _Stream] = {}  # in the order of their turns
+        self._book = ScaleBook(shard)
 
     def advance(self, transfer: str, mark: Mark) -> None:
         self._marks[transfer] = mark
@@ -98,7 +104,7 @@ class Sender(Machine):
             held[stream.fetch.decode_boot] += len(stream.unread)
         for key, stream in list(self._streams.items()):
             mark = self._marks.get(key[0])
-            if key not in self._streams or mark is None:
+            if key not in self._streams or not self._has_scales(stream, now) or mark is None:
                 continue
             sendable = codec.sendable(mark.ready, mark.prompt_tokens)
             if not any(piece.start < sendable for piece in stream.unsent):
@@ -128,6 +134,11 @@ class Sender(Machine):
                 self._fetch(peer, message, now)
             case Credit():
                 self._credit(message, now)
+            case GiveScales():
+                try:
+                    self._book.add(message.digest, message.inverses)
+                except ValueError as error:
+                    self.fail(message.transfer, f"prefill cannot use decode's scales: {error}")
             case Release():
                 self.fail(message.transfer, message.reason)
 
@@ -152,12 +163,28 @@ class Sender(Machine):
         planes, wanted = self._shard.planes, fetch.format
         if len(wanted.dtypes) != len(planes) or not set(wanted.dtypes) <= set(range(len(DTYPES))):
             return "decode asked for dtypes that prefill cannot give"
+        for plane, dtype in zip(planes, wanted.dtypes, strict=True):
+            if (dtype == INT8) != (plane.dtype == INT8) and (plane.exact or not wanted.scales):
+                return (
+                    f"{plane.name} in {plane.layer} is {DTYPES[plane.dtype]} on prefill and {DTYPES[dtype]} "
+                    "on decode, and must travel as it is: give both roles the same --kv-cache-dtype"
+                )
         for piece in fetch.pieces:
             held = self._shard.heads(piece.plane) if 0 <= piece.plane < len(planes) else range(0)
             heads = held.start <= piece.head < piece.head + piece.heads <= held.stop
             if not (heads and 0 <= piece.start < piece.stop <= wanted.prompt_tokens):
                 return f"prefill rank {self._shard.rank} does not hold {piece}"
         return None
+
+    def _has_scales(self, stream: _Stream, now: float) -> bool:
+        """Whether it has all that it needs. If not, ask, and ask again in case a message is lost."""
+        wanted = stream.fetch.format
+        if not wanted.scales:
+            return True
+        stream.scales = stream.scales or self._book.find(wanted)
+        if not stream.scales and self._book.take_turn_to_ask(wanted.scales, now, self.timing.renew):
+            self.send(stream.peer, AskScales(stream.fetch.transfer))
+        return stream.scales is not None
 
     def _pack(self, stream: _Stream, mark: Mark, sendable: int, now: float) -> Pack | None:
         fetch = stream.fetch
@@ -174,7 +201,7 @@ class Sender(Machine):
             return None
         if not stream.unread:
             stream.active = now
-        pack = Pack(fetch, stream.frames, self._free.pop(), frame, mark.blocks)
+        pack = Pack(fetch, stream.frames, self._free.pop(), frame, mark.blocks, stream.scales)
         stream.unsent, stream.unread[pack.index] = frame.rest, pack.slot
         stream.frames += 1
         return pack

@@ -3,6 +3,8 @@
     decode scheduler -- Claim, repeated to renew the lease --> prefill scheduler
                      <-- Pending, Grant or Refusal --
     decode rank      -- Fetch -->                              prefill rank
+                     <-- AskScales -- (only for an int8 cache whose scales prefill has not seen)
+                     -- GiveScales -->
                      <-- Frame --     (read over Mooncake)
                      -- Credit -->
                      <-- Sealed or Refusal --
@@ -46,6 +48,16 @@ class Format(msgspec.Struct, frozen=True):
     codec: Codec
     dtypes: tuple[int, ...]  # per plane
     prompt_tokens: int
+    scales: str = ""  # a digest of the static scales of its int8 planes
+
+
+class Inverse(NamedTuple):
+    """The reciprocals of one plane's static scales, for the heads of one decode rank."""
+
+    plane: int
+    head: int  # the first, counted over all ranks
+    dtype: int
+    values: bytes  # [head, channel]
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -86,6 +98,17 @@ class Fetch(_Message, frozen=True):
     format: Format
     frame_bytes: int  # the most that the receiver's slots hold
     measure: bool
+
+
+class AskScales(_Message, frozen=True):
+    """The rank does not have the scales that a `Fetch` names."""
+
+
+class GiveScales(_Message, frozen=True):
+    """A part of them, since all may not fit one message."""
+
+    digest: str
+    inverses: tuple[Inverse, ...]
 
 
 class Frame(_Message, frozen=True):
@@ -145,6 +168,8 @@ Message = (
     | Refusal
     | Release
     | Fetch
+    | AskScales
+    | GiveScales
     | Frame
     | Credit
     | Sealed

@@ -23,11 +23,12 @@ def prove(layouts):
     memory = torch.zeros(5, 2, 2, 64 * WIDTH)
     pages = [Pages(layouts[lines].view(memory[:, :, lines], 64), lines) for lines in Lines]
 
-    def write(layer, keys, values, slots):
+    def write(layer, rows, slots):
         halves = memory.view(5, 2, 128, WIDTH).chunk(2, dim=2)
-        _custom_ops.cpu_attn_reshape_and_cache(keys, values, *halves, slots, "vec")
+        _custom_ops.cpu_attn_reshape_and_cache(*rows, *halves, slots, "vec")
+        return True
 
-    prove_layout(Cache(Shard(planes(2, layers=1), 0, 1), pages, CpuKernels(pages)), write)
+    prove_layout(Cache(Shard(planes(2, layers=1), 0, 1), pages, CpuKernels(pages)), write, memory.dtype)
     return memory
 
 
@@ -48,6 +49,7 @@ def check(kind="FullAttentionSpec", cache_dtype="auto", parallel=None, **fields)
     from vllm.v1 import kv_cache_interface as interface
 
     from kvbaton.engine.discovery import check_supported
+    from kvbaton.engine.platforms import platform_of
 
     if kind != "MambaSpec":
         fields = {"num_kv_heads": 1, "head_size": 64, "dtype": torch.float32, **fields}
@@ -58,7 +60,8 @@ def check(kind="FullAttentionSpec", cache_dtype="auto", parallel=None, **fields)
         device_config=SimpleNamespace(device_type="cpu"),
         cache_config=SimpleNamespace(cache_dtype=cache_dtype),
     )
-    check_supported(config, interface.KVCacheConfig(8, [], [interface.KVCacheGroupSpec(["layers.3"], spec)]))
+    caches = interface.KVCacheConfig(8, [], [interface.KVCacheGroupSpec(["layers.3"], spec)])
+    check_supported(platform_of(config, "decode"), caches)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ class Cache:
     @classmethod
     def empty(cls, tokens, heads, width, *, layout="vec", dtype=torch.float32, block_size=128, seed=0):
         count = -(-tokens // block_size)
-        storage = torch.full((count + 2, heads, 2, block_size * width), float("nan"), dtype=dtype)
+        poison = float("nan") if dtype.is_floating_point else 99
+        storage = torch.full((count + 2, heads, 2, block_size * width), poison, dtype=dtype)
         planes = [Pages(LAYOUTS[layout][at].view(storage[:, :, at], block_size), at) for at in Lines]
         return cls(storage, planes, np.random.default_rng(seed).permutation(count + 2)[:count])
 

@@ -22,17 +22,18 @@ import json, numba, numpy, torch
 from numba.core import event
 from numba.core.runtime import _nrt_python, rtsys
 from kvbaton.kernels.cpu import CpuKernels
-from kvbaton.kernels.wire import DTYPES, Encoding
+from kvbaton.kernels.wire import FLOATS, Encoding
 from tests.kernels.caches import LAYOUTS, Cache, frame, run
 
 rows = torch.ones(2, 200, 1, 64)
-caches = [Cache.holding(rows.to(dtype), layout=layout) for dtype in DTYPES for layout in LAYOUTS]
+caches = [Cache.holding(rows.to(dtype), layout=layout) for dtype in FLOATS for layout in LAYOUTS]
 with event.install_recorder("numba:compile") as compilations:
     built = [CpuKernels(cache.planes) for cache in caches]
     _nrt_python.memsys_enable_stats()
     for cache, kernels in zip(caches, built):
         dtype = cache.storage.dtype
-        runs, wire = frame(cache, [run(at, 4, 200, kind, dtype=dtype) for at in (0, 1) for kind in Encoding])
+        kinds = Encoding.RAW, Encoding.C8, Encoding.ZERO
+        runs, wire = frame(cache, [run(at, 4, 200, kind, dtype=dtype) for at in (0, 1) for kind in kinds])
         assert kernels.pack(runs, cache.blocks, wire)
         kernels.unpack(runs, cache.blocks, wire)
 allocations = rtsys.get_allocation_stats().alloc

@@ -7,7 +7,7 @@ import torch
 from kvbaton.kernels.cpu import CpuKernels
 from kvbaton.kernels.cpu.planes import STRIDED, PlaneTable
 from kvbaton.kernels.reference import ReferenceKernels
-from kvbaton.kernels.wire import DTYPES, Encoding, Lines, Pages
+from kvbaton.kernels.wire import FLOATS, Encoding, Lines, Pages
 from tests.kernels.caches import KEYS, VALUES, Cache, frame, run, same_bits
 
 TOKENS, HEADS = 300, 2
@@ -48,8 +48,8 @@ def random_rows(width, dtype):
 @pytest.mark.parametrize(
     ("write", "isa", "dtype", "block_size", "width"),
     [
-        *((write_with_vllm, "vec", dtype, 128, 64) for dtype in DTYPES),
-        *((write_with_vllm, "vec16", dtype, 16, 80) for dtype in DTYPES),
+        *((write_with_vllm, "vec", dtype, 128, 64) for dtype in FLOATS),
+        *((write_with_vllm, "vec16", dtype, 16, 80) for dtype in FLOATS),
         (write_with_vllm, "vec", torch.bfloat16, 96, 128),
         (write_amx_by_offsets, "amx", torch.bfloat16, 128, 64),
         (write_amx_by_offsets, "amx", torch.bfloat16, 32, 96),

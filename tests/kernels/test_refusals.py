@@ -6,7 +6,7 @@ import torch
 
 from kvbaton.kernels.cpu import CpuKernels
 from kvbaton.kernels.reference import ReferenceKernels
-from kvbaton.kernels.wire import Encoding, Lines, Pages, run_bytes
+from kvbaton.kernels.wire import INT8, Encoding, Lines, Pages, Scales, run_bytes
 from tests.kernels.caches import FILL, KEYS, VALUES, Cache, frame, run, same_bits
 
 pytestmark = pytest.mark.parametrize("kernels", [ReferenceKernels, CpuKernels], ids=lambda kind: kind.name)
@@ -32,8 +32,11 @@ def assert_refused(kernels, cache, operation, runs, wire, reason):
     [
         ({"plane": 2}, "plane does not exist"),
         ({"plane": -1}, "plane does not exist"),
-        ({"encoding": 3}, "unknown"),
-        ({"dtype": 3}, "unknown"),
+        ({"encoding": 4}, "unknown"),
+        ({"dtype": 4}, "unknown"),
+        ({"dtype": INT8}, "cannot turn"),
+        ({"encoding": Encoding.STATIC, "stop": 4}, "cannot turn"),
+        ({"encoding": Encoding.STATIC, "dtype": INT8}, "no static scales|not in this cache's dtype"),
         ({"dtype": -1}, "unknown"),
         ({"head": -1}, "heads"),
         ({"head": 2}, "heads"),
@@ -104,7 +107,20 @@ def test_a_wire_with_gaps_is_refused(kernels, cache):
     assert_refused(kernels, cache, "pack", runs, wire.repeat(2)[::2], "contiguous")
 
 
-@pytest.mark.parametrize(("dtype", "width"), [(torch.float8_e4m3fn, 64), (torch.float32, 6)])
-def test_a_plane_that_the_wire_cannot_carry_is_refused(kernels, dtype, width):
+def test_a_plane_that_the_wire_cannot_carry_is_refused(kernels):
     with pytest.raises(ValueError, match="cannot pack"):
-        kernels([Pages(torch.zeros(1, 1, 1, 16, 1, width, dtype=dtype), Lines.TOKEN)])
+        kernels([Pages(torch.zeros(1, 1, 1, 16, 1, 64, dtype=torch.float8_e4m3fn), Lines.TOKEN)])
+
+
+def test_c8_is_refused_where_its_scales_would_not_be_aligned(kernels):
+    cache = Cache.holding(torch.ones(2, 32, 1, 6), block_size=32)
+    assert_refused(kernels, cache, "pack", *frame(cache, [run(KEYS, 0, 32)]), "multiple of 4")
+
+
+@pytest.mark.parametrize(
+    "inverses", [(torch.ones(2, 32),), (torch.ones(1, 32), None), (torch.ones(2, 32, dtype=torch.int8), None)]
+)
+def test_scales_of_another_shape_are_refused(kernels, cache, inverses):
+    runs, wire = frame(cache, [run(KEYS, 0, 4, Encoding.STATIC, dtype=torch.int8)])
+    with pytest.raises(ValueError, match="refused scales"):
+        kernels(cache.planes).pack(runs, cache.blocks, wire, Scales(inverses))

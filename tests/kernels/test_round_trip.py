@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvbaton.kernels.cpu import CpuKernels
 from kvbaton.kernels.reference import ReferenceKernels, read_rows, squared_error
-from kvbaton.kernels.wire import DTYPES, GROUP, MIN_SCALE, Encoding
+from kvbaton.kernels.wire import FLOATS, GROUP, MIN_SCALE, Encoding
 from tests.kernels.caches import KEYS, LAYOUTS, VALUES, Cache, frame, run, same_bits
 
 
@@ -85,7 +85,7 @@ def cases(draw):
         heads=(head, draw(st.integers(head + 1, 3))),
         span=(start, stop + 1),
         extent=(first, last + 1),
-        dtypes=draw(st.tuples(st.sampled_from(DTYPES), st.sampled_from(DTYPES))),
+        dtypes=draw(st.tuples(st.sampled_from(FLOATS), st.sampled_from(FLOATS))),
         sides=(draw(sides), draw(sides)),
         seed=draw(st.integers(0, 999)),
     )
@@ -114,7 +114,7 @@ def test_tuned_kernels_match_the_reference_bit_for_bit(case, encoding):
 
 @pytest.mark.parametrize("encoding", [Encoding.RAW, Encoding.C8], ids=lambda encoding: encoding.name)
 @pytest.mark.parametrize("width", [32, 64, 80, 96, 128, 256])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("layout", ["vec", "amx"])
 def test_whole_blocks_match_the_reference_bit_for_bit(layout, dtype, width, encoding):
     """Random spans seldom align, and the fastest loops take only those that do."""
@@ -152,7 +152,7 @@ def test_c8_error_is_within_half_a_step_plus_rounding(case):
 
 
 @quick(90)
-@given(cases(), st.sampled_from(Encoding))
+@given(cases(), st.sampled_from([Encoding.RAW, Encoding.C8, Encoding.ZERO]))
 def test_unpack_fills_its_rows_and_touches_no_other(case, encoding):
     _, target, _, _ = hand_over(CpuKernels, case, case.runs(encoding))
     written = torch.stack([case.sent(target, plane) for plane in (KEYS, VALUES)])

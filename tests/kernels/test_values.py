@@ -7,7 +7,7 @@ import torch
 
 from kvbaton.kernels.cpu import CpuKernels
 from kvbaton.kernels.reference import ReferenceKernels, read_rows
-from kvbaton.kernels.wire import DTYPES, Encoding
+from kvbaton.kernels.wire import FLOATS, Encoding
 from tests.kernels.caches import KEYS, VALUES, Cache, frame, run
 
 pytestmark = pytest.mark.parametrize("kernels", [ReferenceKernels, CpuKernels], ids=lambda kind: kind.name)
@@ -48,7 +48,7 @@ def test_a_value_tile_is_scales_then_tokens_with_ties_to_even(kernels):
     assert packed(kernels, cache, run(VALUES, 0, 2)).startswith(expected)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("constant", [0, -3.25, 1000])
 def test_constant_lines_come_back(kernels, dtype, constant):
     rows = torch.full((2, 128, 1, 64), constant, dtype=dtype)
@@ -58,7 +58,7 @@ def test_constant_lines_come_back(kernels, dtype, constant):
 
 
 @pytest.mark.parametrize("layout", ["vec", "amx"])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_the_largest_values_come_back_finite(kernels, dtype, layout):
     largest = torch.finfo(dtype).max
     rows = (torch.rand(2, 128, 1, 64, generator=torch.Generator().manual_seed(0)) * 2 - 1) * largest
@@ -70,7 +70,7 @@ def test_the_largest_values_come_back_finite(kernels, dtype, layout):
 
 @pytest.mark.parametrize("encoding", SENT, ids=lambda encoding: encoding.name)
 @pytest.mark.parametrize("layout", ["vec", "amx", "odd"])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_one_value_that_is_not_finite_fails_the_pack(kernels, dtype, layout, encoding):
     for bad in (float("nan"), -float("nan"), float("inf"), -float("inf")):
         for token, channel in ((4, 0), (127, 63), (133, 17), (255, 32), (258, 63)):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvbaton.prefill_worker.sender import Mark
 from kvbaton.protocol import messages
-from kvbaton.protocol.messages import Commit, Credit, Frame, Piece, Refusal
+from kvbaton.protocol.messages import AskScales, Commit, Credit, Frame, GiveScales, Piece, Refusal
 from tests.protocol.world import BLOCKS, COMPATIBILITY, SLOTS, TIMING, TOKENS, World, descriptor
 
 FAULTS = ["lose", "repeat", "wait", "preempt", "abort", "fail a read"]
@@ -50,7 +50,7 @@ def run_at_random(world, requests, faults, rng):
 @settings(max_examples=150)
 @given(sizes, st.lists(sizes, min_size=1, max_size=3), st.sets(st.sampled_from(FAULTS)), st.integers())
 def test_whatever_goes_wrong_a_success_is_whole_and_nothing_stays_held(prefill_tp, decode_tps, faults, seed):
-    world = World(prefill_tp, decode_tps)
+    world = World(prefill_tp, decode_tps, static=("d1", "d2"))
     requests = [world.request(f"r{n}", f"d{n % len(decode_tps)}") for n in range(4)]
     run_at_random(world, requests, faults, random.Random(seed))
     for request in requests:
@@ -85,6 +85,33 @@ def test_frames_flow_while_prefill_computes_but_a_group_waits_for_its_extent():
     world.settle()
     assert request.succeeded
     assert world.is_whole(request)
+
+
+def test_static_scales_travel_once_and_are_asked_for_again_if_lost():
+    world = World(2, (1,), static=("d0",))
+    deliver, seen = world.deliver, []
+
+    def lose_the_first_answer(index):
+        seen.append(type(world.network[index][2]))
+        lost = seen[-1] is GiveScales and seen.count(GiveScales) == 1
+        return world.network.pop(index) if lost else deliver(index)
+
+    world.deliver = lose_the_first_answer
+    requests = [started(world, name) for name in "abc"]
+    world.settle(2)
+    requests.append(started(world, "later"))
+    world.settle()
+    assert all(request.succeeded and world.is_whole(request) for request in requests)
+    assert seen.count(AskScales) == 3  # by each of two ranks, and by one of them again
+
+
+def test_an_int8_cache_refuses_codec_none():
+    world = World(static=("d0",))
+    world.codecs["d0"] = "none"
+    request = started(world)
+    world.settle()
+    assert "codec none" in request.endings["d0r0"]
+    assert not world.held()
 
 
 def test_rows_packed_after_a_preemption_are_never_committed():

@@ -7,9 +7,11 @@ which label each of its rows was filled from.
 from collections import Counter, defaultdict
 
 import numpy as np
+import torch
 
 from kvbaton.decode_worker.claims import Claims
 from kvbaton.decode_worker.receiver import Load, Receiver
+from kvbaton.kernels.wire import Scales
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
 from kvbaton.kv_transfer.planes import Shard
@@ -18,7 +20,7 @@ from kvbaton.prefill_worker.sender import Mark, Sender
 from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility, Descriptor
 from kvbaton.protocol.messages import Grant, Prompt
 from kvbaton.protocol.transfer import DecodeParams
-from tests.kv_transfer.caches import planes
+from tests.kv_transfer.caches import WIDTH, planes
 
 PLANES = planes(6, layers=1)
 SLOTS = Slots(count=4, size=100_000)
@@ -39,6 +41,17 @@ def prompt(name):
     return Prompt(name, "", "", "")
 
 
+def inverses(decode, heads):
+    """Static scales that differ for every decode worker and global head."""
+    return (int(decode[1:]) * 10.0 + torch.tensor(heads) + 1)[:, None].expand(-1, WIDTH)
+
+
+def receiver(decode, rank, ranks, static):
+    shard = Shard(planes(6, 1, torch.int8) if static else PLANES, rank, ranks)
+    scales = Scales((inverses(decode, shard.heads(0)),) * 2) if static else None
+    return Receiver(shard, 128, SLOTS, TIMING, scales)
+
+
 class Request:
     def __init__(self, name, decode):
         self.name, self.decode = name, decode
@@ -55,7 +68,9 @@ class Request:
 
 
 class World:
-    def __init__(self, prefill_tp=1, decode_tps=(1,)):
+    def __init__(self, prefill_tp=1, decode_tps=(1,), static=()):
+        """The decode workers named in `static` have an int8 cache."""
+        self.codecs = dict.fromkeys(static, "c8")
         self.now = 0.0
         self.senders = {
             f"p{r}": Sender(Shard(PLANES, r, prefill_tp), SLOTS, TIMING) for r in range(prefill_tp)
@@ -65,7 +80,7 @@ class World:
             f"d{d}": Claims(descriptor("decode", f"d{d}"), (), TIMING) for d in range(len(decode_tps))
         }
         self.ranks = {
-            f"d{d}": {f"d{d}r{r}": Receiver(Shard(PLANES, r, tp), 128, SLOTS, TIMING) for r in range(tp)}
+            f"d{d}": {f"d{d}r{r}": receiver(f"d{d}", r, tp, f"d{d}" in static) for r in range(tp)}
             for d, tp in enumerate(decode_tps)
         }
         self.receivers = {name: one for ranks in self.ranks.values() for name, one in ranks.items()}
@@ -150,6 +165,11 @@ class World:
             sound = request.blocks_are_its_own and all(
                 piece.stop <= request.ready for piece in pack.cut.pieces
             )
+            if request.decode in self.codecs:
+                for run, piece in zip(pack.cut.runs, pack.cut.pieces, strict=True):
+                    used = pack.scales.inverses[run.plane][run.head : run.head + run.heads]
+                    heads = range(piece.head, piece.head + piece.heads)
+                    sound &= torch.equal(used, inverses(request.decode, heads))
             self.slots[name, pack.slot] = (request.name, pack.cut.pieces) if sound else "garbage"
             self.senders[name].announce(pack, name, pack.slot, (0.0, 0.0))
         return pack
@@ -229,4 +249,4 @@ class World:
         return {key: sorted(found) for key, found in request.cache.items()} == expected
 
     def _params(self, request):
-        return DecodeParams(request.name, PREFILL, "boot", "none")
+        return DecodeParams(request.name, PREFILL, "boot", self.codecs.get(request.decode, "none"))

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from kvbaton.kernels.cpu.simd import F16, F32, I16, I32, Code, Value
-from kvbaton.kernels.wire import DTYPES
+from kvbaton.kernels.cpu.simd import F16, F32, I8, I16, I32, Code, Value
+from kvbaton.kernels.wire import DTYPES, FLOATS
 
 # A *peak* is a greatest magnitude as float32 bits, which puts NaN above infinity. These are the least
-# peaks that round to infinity in each of DTYPES.
-OVERFLOW = (0x7F800000, 0x7F7F8000, 0x477FF000)
+# peaks that round to infinity in each of DTYPES. Int8 clips any finite value.
+OVERFLOW = (0x7F800000, 0x7F7F8000, 0x477FF000, 0x7F800000)
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Format:
 
     @property
     def bits(self) -> Any:
-        return I32 if self.size == 4 else I16
+        return {4: I32, 2: I16, 1: I8}[self.size]
 
     @property
     def largest(self) -> float:
@@ -67,7 +67,7 @@ def round_to_upper_half(values: Value) -> Value:
     return bits + 0x7FFF + ((bits >> 16) & 1)
 
 
-def formats(code: Code, dtype: Value) -> Iterator[Format]:
-    """One branch for each format, chosen by an index into DTYPES."""
-    for index in code.tiers(dtype, range(len(DTYPES))[::-1]):
+def formats(code: Code, dtype: Value, *, int8: bool = False) -> Iterator[Format]:
+    """One branch for each format, chosen by an index into DTYPES. An int8 one has only a size and bits."""
+    for index in code.tiers(dtype, range(len(DTYPES if int8 else FLOATS))[::-1]):
         yield Format(DTYPES[index])

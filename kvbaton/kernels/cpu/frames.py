@@ -13,7 +13,8 @@ from kvbaton.kernels.cpu.floats import OVERFLOW
 from kvbaton.kernels.cpu.moves import convert, publish
 from kvbaton.kernels.cpu.planes import PLANE
 from kvbaton.kernels.cpu.simd import pointer
-from kvbaton.kernels.cpu.tiles import Tile, code_c8, compiled_inside, move
+from kvbaton.kernels.cpu.static import INVERSE
+from kvbaton.kernels.cpu.tiles import Tile, code_c8, compiled_inside, move, pack_static
 from kvbaton.kernels.wire import DTYPES, GROUP, Encoding, Lines, Run
 
 RUN = np.dtype([(name, np.int64) for name in Run._fields])
@@ -21,7 +22,8 @@ DONE, NOT_FINITE = 0, -1  # any other result is `run index * FAULT_CODES + fault
 FAULT_CODES = len(bounds.FAULTS)
 
 _ITEMSIZES = tuple(dtype.itemsize for dtype in DTYPES)
-_RAW, _C8, _ZERO, _CHANNEL = int(Encoding.RAW), int(Encoding.C8), int(Encoding.ZERO), int(Lines.CHANNEL)
+_RAW, _C8, _ZERO, _STATIC = map(int, Encoding)
+_CHANNEL = int(Lines.CHANNEL)
 _fault = compiled_inside(bounds.fault)
 
 
@@ -42,15 +44,23 @@ def transfer(
     wire_bytes: int,
     scratch: int,
     widest: int,
+    inverse_table: int,
+    counter: int,
 ) -> int:
-    """Check every run, then pack or unpack them. `scratch` starts as `scratch_bytes(widest)` of zeros."""
+    """Check every run, then pack or unpack them. `scratch` starts as `scratch_bytes(widest)` of zeros.
+
+    The int64 at `counter` grows by the number of values that are clipped.
+    """
+    inverses = carray(pointer(inverse_table), plane_count, INVERSE)
+    clipped = carray(pointer(counter), 1, np.int64)
     planes = carray(pointer(plane_table), plane_count, PLANE)
     runs = carray(pointer(run_table), run_count, RUN)
     blocks = carray(pointer(block_table), block_count, np.int64)
     for index in range(run_count):
         run, fault = runs[index], bounds.NO_PLANE
         if 0 <= run.plane < plane_count:
-            fault = _fault(run, planes[run.plane], blocks, wire_bytes, packing)
+            scaled = inverses[run.plane].address != 0
+            fault = _fault(run, planes[run.plane], blocks, wire_bytes, packing, scaled)
         if fault:
             return index * FAULT_CODES + fault
 
@@ -70,6 +80,10 @@ def transfer(
                     at += values + (8 * plane.width if plane.lines == _CHANNEL else 4 * (stop - start))
                 elif run.encoding == _ZERO:
                     peak = move(packing, plane, blocks, tile, zeros)
+                elif run.encoding == _STATIC and packing:
+                    peak = move(packing, plane, blocks, tile, scratch)
+                    clipped[0] += pack_static(plane, tile, inverses[run.plane], scratch, at)
+                    at += values
                 else:
                     peak = move(packing, plane, blocks, tile, at if run.dtype == plane.dtype else scratch)
                     if run.dtype != plane.dtype:

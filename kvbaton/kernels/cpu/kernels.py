@@ -3,14 +3,16 @@
 import itertools
 import struct
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from kvbaton.kernels.bounds import check_wire, refusal
+from kvbaton.kernels.bounds import check_scales, check_wire, geometry, refusal
 from kvbaton.kernels.cpu import compiled, frames
 from kvbaton.kernels.cpu.planes import PlaneTable
-from kvbaton.kernels.wire import Blocks, Pages, Run
+from kvbaton.kernels.cpu.static import InverseTable
+from kvbaton.kernels.wire import Blocks, Pages, Run, Scales
 
 
 class CpuKernels:
@@ -21,15 +23,33 @@ class CpuKernels:
         self._widest = max((pages.width for pages in planes), default=0)
         self._scratch = torch.zeros(frames.scratch_bytes(self._widest), dtype=torch.uint8, device="cpu")
         self._transfer = compiled.load()
+        self._geometry = [geometry(pages) for pages in planes]
+        self._unscaled = Scales((None,) * len(planes))
+        self._inverses = WeakKeyDictionary[Scales, InverseTable]()
+        self._clipped = np.zeros(1, np.int64)
 
-    def pack(self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor) -> bool:
-        return self._call(runs, blocks, wire, packing=True) == frames.DONE
+    @property
+    def clipped(self) -> int:
+        return int(self._clipped[0])
+
+    def fence(self) -> None:
+        """A CPU's forward pass has finished when it returns."""
+
+    def pack(
+        self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor, scales: Scales | None = None
+    ) -> bool:
+        return self._call(runs, blocks, wire, scales or self._unscaled, packing=True) == frames.DONE
 
     def unpack(self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor) -> None:
-        self._call(runs, blocks, wire, packing=False)
+        self._call(runs, blocks, wire, self._unscaled, packing=False)
 
-    def _call(self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor, *, packing: bool) -> int:
+    def _call(
+        self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor, scales: Scales, *, packing: bool
+    ) -> int:
         check_wire(wire)
+        if scales not in self._inverses:
+            check_scales(self._geometry, scales)
+            self._inverses[scales] = InverseTable(scales)
         if not wire.is_cpu:
             raise ValueError(f"the CPU kernels cannot reach a wire on {wire.device}")
         try:
@@ -45,6 +65,7 @@ class CpuKernels:
             *(blocks.ctypes.data, blocks.size),
             *(wire.data_ptr(), wire.numel()),
             *(self._scratch.data_ptr(), self._widest),
+            *(self._inverses[scales].records.ctypes.data, self._clipped.ctypes.data),
         )
         if result > 0:
             index, fault = divmod(result, frames.FAULT_CODES)

@@ -13,7 +13,7 @@ from kvbaton.kernels.cpu.simd import CACHE_LINE, I64, Code, Value, Variable, rou
 
 def _shapes(code: Code, dtype: Value, order: Value, length: Value) -> Iterator[tuple[Format, int, int]]:
     """One branch for each format, number of lines in a vector, and number of values from each."""
-    for form in formats(code, dtype):
+    for form in formats(code, dtype, int8=True):
         for paired in code.tiers(order, (PAIRED, 0) if form.size == 2 else (0,)):
             if paired:
                 yield form, 2, PAIR_LANES
@@ -37,7 +37,7 @@ def gather(
     length: Value,
     ahead: Value,
 ) -> None:
-    """Return the peak of what was moved, and prefetch as much from `ahead`."""
+    """Return the peak of the floats that were moved, and prefetch as much from `ahead`."""
     for form, together, lanes in _shapes(code, dtype, order, length):
         peak = Variable(code.constant(0, form.bits, together * lanes))
         for line in code.range(count, together):
@@ -49,7 +49,8 @@ def gather(
                 for nth in range(together):
                     values = bits.shuffle(range(nth, together * lanes, together))
                     (plain + (line + nth) * pitch + at * form.size).store(values)
-        code.result.set(form.peak(peak.get()))
+        if form.dtype.is_floating_point:
+            code.result.set(form.peak(peak.get()))
 
 
 @routine
@@ -95,10 +96,10 @@ def publish(code: Code) -> None:
 def convert(
     code: Code, source_dtype: Value, source: Value, dtype: Value, target: Value, length: Value
 ) -> None:
-    """Round `length` values, a multiple of 4, to another dtype."""
+    """Round `length` values to another float dtype."""
     for old in formats(code, source_dtype):
         for new in formats(code, dtype):
-            for lanes in code.tiers(length, (16, 4)):
+            for lanes in code.tiers(length, (16, 1)):
                 for at in code.sweep(length, lanes):
                     values = old.widen((source + at * old.size).load(old.bits, lanes))
                     (target + at * new.size).store(new.narrow(values))

@@ -21,7 +21,7 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class Value:
-    """A scalar or vector in the routine being emitted. Integers are signed, and floats are never fused."""
+    """A scalar or vector in the routine being emitted. Integers are signed, and operators never fuse."""
 
     builder: Any
     ir: Any
@@ -73,6 +73,11 @@ class Value:
     def __rshift__(self, bits: int) -> "Value":
         return self._apply("ashr", bits)
 
+    def multiply_add(self, factor: "Value | float", addend: "Value | float") -> "Value":
+        """Float32 lanes, fused where the processor can, so the last bit differs between processors."""
+        name, operands = f"llvm.fmuladd.v{self.lanes}f32", (self, self.like(factor), self.like(addend))
+        return Value(self.builder, _call(self.builder, name, self.ir.type, *(one.ir for one in operands)))
+
     def compare(self, operator: str, other: "Value | float") -> Any:
         emit = self.builder.fcmp_ordered if self.element == F32 else self.builder.icmp_signed
         return emit(operator, self.ir, self.like(other).ir)
@@ -96,11 +101,16 @@ class Value:
         mask = ir.Constant(_type(I32, len(lanes)), list(lanes))
         return Value(self.builder, self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
 
-    def reduce(self, operation: Literal["min", "max"]) -> "Value":
-        """The least or greatest of an integer vector's lanes."""
+    def lane_numbers(self) -> "Value":
+        """0, 1, 2 and so on, in this value's type."""
+        return Value(self.builder, self.ir.type(list(range(self.lanes)) if self.lanes > 1 else 0))
+
+    def reduce(self, operation: Literal["min", "max", "add"]) -> "Value":
+        """The least, the greatest or the sum of an integer vector's lanes."""
         if self.lanes == 1:
             return self
-        name = f"llvm.vector.reduce.s{operation}.v{self.lanes}{self.element}"
+        sign = "" if operation == "add" else "s"
+        name = f"llvm.vector.reduce.{sign}{operation}.v{self.lanes}{self.element}"
         return Value(self.builder, _call(self.builder, name, self.element, self.ir))
 
     def fold(self, operation: Literal["min", "max"], lanes: int) -> "Value":
@@ -126,6 +136,11 @@ class Value:
 
     def store(self, value: "Value") -> None:
         self.builder.store(value.ir, self.builder.inttoptr(self.ir, value.ir.type.as_pointer()), align=1)
+
+    def fetch_add(self, amount: "Value") -> "Value":
+        """Atomically add to the integer at this address, and give what it was."""
+        pointer = self.builder.inttoptr(self.ir, amount.ir.type.as_pointer())
+        return Value(self.builder, self.builder.atomic_rmw("add", pointer, amount.ir, "monotonic"))
 
     def stream(self, value: "Value") -> None:
         """Store a cache line's worth. If aligned, it goes to memory without first reading the old line."""

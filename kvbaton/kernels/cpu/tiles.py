@@ -16,6 +16,7 @@ from kvbaton.kernels.cpu.moves import gather, scatter
 from kvbaton.kernels.cpu.planes import CONTIGUOUS, PAIR_LANES, PAIRED, STRIDED
 from kvbaton.kernels.cpu.quantize import dequantize, measure, quantize
 from kvbaton.kernels.cpu.simd import pointer
+from kvbaton.kernels.cpu.static import quantize_static
 from kvbaton.kernels.wire import DTYPES, Lines
 
 _CHANNEL = int(Lines.CHANNEL)
@@ -104,6 +105,17 @@ def code_c8(packing: bool, plane: Any, blocks: Any, tile: Tile, wire: int, stage
     peak = measure(plane.dtype, scaled, pitch, stride, by_channel, count, extent, wire, work, ahead)
     quantize(plane.dtype, sent, pitch, stride, by_channel, count, length, wire, work, ahead)
     return peak
+
+
+@compiled_inside
+def pack_static(plane: Any, tile: Tile, inverse: Any, stage: int, wire: int) -> int:
+    """Quantize a tile from the stage into `wire`, and return how many values were clipped."""
+    by_channel = plane.lines == _CHANNEL
+    count, length = tile.stop - tile.start, plane.width
+    if by_channel:
+        count, length = length, count
+    inverses = inverse.address + tile.head * plane.width * 4
+    return quantize_static(plane.dtype, stage, inverse.dtype, inverses, by_channel, count, length, wire)
 
 
 @compiled_inside
