@@ -5,6 +5,7 @@ import socket
 from urllib.parse import urlsplit
 
 from kvbaton.errors import KvbatonError
+from kvbaton.protocol.addresses import http_url
 
 LOOPBACK = "127.0.0.1"
 
@@ -47,10 +48,6 @@ def url_of(bound: socket.socket) -> str:
     """How this machine reaches the socket."""
     host, port = address_of(bound)
     return http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host), port)
-
-
-def http_url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def worker_url(text: str) -> str:

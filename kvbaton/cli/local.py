@@ -44,8 +44,6 @@ def environment(spec: Spec, role: Role) -> dict[str, str]:
     for variable in spec.env_of(role):
         if variable.value_from is None:
             env[variable.name] = variable.value or ""
-            if "\0" in env[variable.name]:
-                raise KvbatonError(f"the value of {variable.name} holds a NUL character: remove it")
         elif variable.name not in os.environ:
             _warn(
                 f"{role} runs without {variable.name}, whose valueFrom needs a cluster: set it in your shell"

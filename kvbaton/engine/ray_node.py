@@ -19,6 +19,7 @@ from importlib import metadata
 from typing import Any
 
 from kvbaton.errors import KvbatonError
+from kvbaton.protocol.addresses import with_port
 from kvbaton.protocol.routes import SECRET_VARIABLE, deployment_secret
 from kvbaton.spec.group import RayNode
 
@@ -97,8 +98,8 @@ def _started(node: RayNode) -> Iterator[Any]:
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    head = f"[{node.head}]" if ":" in node.head else node.head
-    meeting = {"gcs_server_port": node.port} if node.is_head else {"gcs_address": f"{head}:{node.port}"}
+    head = with_port(node.head, node.port)
+    meeting = {"gcs_server_port": node.port} if node.is_head else {"gcs_address": head}
     Node.start_api_server = lambda *args, **kwargs: None
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder:
         # Every other port is left to the kernel, so that engines can share a host's network.

@@ -10,16 +10,13 @@ import zmq
 from kvbaton.errors import KvbatonError
 from kvbaton.kv_transfer.machine import Peer
 from kvbaton.protocol import messages
+from kvbaton.protocol.addresses import with_port
 from kvbaton.protocol.routes import deployment_secret
 
 logger = logging.getLogger(__name__)
 
 PORTS = (15000, 17000)  # Mooncake's own range, so that one firewall rule covers both
 _BATCH = 256  # messages per socket and turn, so that a flood cannot hold up deadlines or frames
-
-
-def with_port(host: str, port: int | str) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class Sockets:

@@ -10,6 +10,7 @@ from kvbaton.operator.revision import Probe
 from kvbaton.operator.rollout import Fleet, Step
 from kvbaton.operator.routers import Routers
 from kvbaton.operator.trial import Trial
+from kvbaton.protocol.addresses import http_url
 from kvbaton.protocol.cluster import POD_INDEX, ROUTER_PORT
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.status import Condition, RoleStatus, Status, TransferStatus
@@ -233,4 +234,4 @@ def _url(owner: Owner, service: Object) -> str:
     host = f"{owner.stem}.{owner.namespace}.svc"
     for ingress in service.get("status", {}).get("loadBalancer", {}).get("ingress", ())[:1]:
         host = ingress.get("hostname") or ingress.get("ip") or host
-    return f"http://{f'[{host}]' if ':' in host else host}:{ROUTER_PORT}/v1"
+    return f"{http_url(host, ROUTER_PORT)}/v1"

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 import msgspec
 
 from kvbaton.protocol import cluster
+from kvbaton.protocol.addresses import http_url
 from kvbaton.protocol.descriptor import Role
 
 # Why the cluster keeps a worker out of rotation, however well it answers.
@@ -108,7 +109,7 @@ def _url(pod: Pod) -> str | None:
     # A pod that has ended still shows its address, which may by now be another's.
     if not ip or port is None or pod.status.phase in ("Succeeded", "Failed"):
         return None
-    return f"http://[{ip}]:{port}" if ":" in ip else f"http://{ip}:{port}"
+    return http_url(ip, port)
 
 
 def _hold(pod: Pod, admitted: bool) -> Hold | None:

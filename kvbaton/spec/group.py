@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvbaton.errors import KvbatonError
+from kvbaton.protocol.addresses import with_port
 from kvbaton.protocol.cluster import ENGINE_PORTS
 from kvbaton.spec.deployment import Accelerator, Workers
 
@@ -82,8 +83,7 @@ def roll_address(workers: Workers, place: Place, port: int) -> str | None:
         return None
     if workers.nodes == 1:
         return f"ipc://@kvbaton-roll-{place.leader}-{port}"  # so that such an engine needs no further port
-    host = f"[{place.leader}]" if ":" in place.leader else place.leader
-    return f"tcp://{host}:{port + _ROLL}"
+    return f"tcp://{with_port(place.leader, port + _ROLL)}"
 
 
 def ray_node(workers: Workers, accelerator: Accelerator, place: Place, address: str, port: int) -> RayNode:

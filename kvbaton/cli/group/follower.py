@@ -6,13 +6,13 @@ import contextlib
 import aiohttp
 
 from kvbaton.cli import report
-from kvbaton.cli.addresses import http_url
 from kvbaton.cli.group import lifeline
 from kvbaton.cli.group.lifeline import Drain, End, Failed, Join, Lifeline, Ready, Start
 from kvbaton.cli.group.node import Node
 from kvbaton.cli.lifetime import first_of
 from kvbaton.cli.worker import Worker
 from kvbaton.errors import KvbatonError
+from kvbaton.protocol.addresses import http_url
 from kvbaton.protocol.routes import SECRET_HEADER, SECRET_VARIABLE, deployment_secret, secret_proof
 
 _RETRY_SECONDS = 0.5
