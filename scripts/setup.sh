@@ -52,6 +52,6 @@ install=("$uv" pip install --python "$python" --quiet --no-deps --compile-byteco
 "$python" -m compileall -q kvbaton
 
 echo "Compiling kernels"
-"$python" -c 'import kvbaton.kernels.cpu as kernels; kernels.precompile()'
+"$python" -c 'from kvbaton.kernels import attention, cpu; cpu.precompile(); attention.precompile()'
 
 fingerprint >$stamp

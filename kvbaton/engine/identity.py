@@ -19,14 +19,21 @@ _WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.pt",
 _SAMPLES, _SAMPLE_BYTES = 512, 4096
 
 
-def compatibility(config: Any, geometry: str) -> Compatibility:
+def compatibility(config: Any, geometry: str, protocol: int | str = PROTOCOL_VERSION) -> Compatibility:
     model = config.model_config
     if config.load_config.load_format == "dummy":
         weights = "dummy"
     else:
         files = _weight_files(model.model, model.revision, config.load_config.download_dir)
         weights = sample_weights(files) if files else f"{model.model}@{model.revision}"
-    return Compatibility(PROTOCOL_VERSION, model.served_model_name, geometry, settings_of(model), weights)
+    return Compatibility(protocol, model.served_model_name, geometry, settings_of(model), weights)
+
+
+def weights_folder(config: Any) -> Path | None:
+    """None unless the engine loads weights from this machine's files."""
+    model, load = config.model_config, config.load_config
+    files = _weight_files(model.model, model.revision, load.download_dir)
+    return files[0].parent if files and load.load_format != "dummy" else None
 
 
 def settings_of(model: Any) -> str:

@@ -21,7 +21,7 @@ _COUNTERS: dict[Role, dict[str, str]] = {
     "decode": {
         "transfer_bytes": "Bytes read and unpacked.",
         "transfer_raw_bytes": "Size of the same rows, not quantized.",
-        "clipped_values": "Values computed here beyond the range of the static scales. Counted on a CPU only.",
+        "clipped_values": "Own values beyond the range of the static scales, counted on a CPU only.",
     },
 }
 _GAUGES = {

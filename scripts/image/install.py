@@ -205,7 +205,8 @@ def precompile() -> None:
     shutil.copytree(HERE / "kernels", PACKAGE / "kernels", dirs_exist_ok=True)
     (PACKAGE / "__init__.py").touch()
     fix_kernel_times()
-    if not succeeds(sys.executable, "-Bc", "import kvbaton.kernels.cpu as kernels; kernels.precompile()"):
+    script = "from kvbaton.kernels import attention, cpu; cpu.precompile(); attention.precompile()"
+    if not succeeds(sys.executable, "-Bc", script):
         print("kvbaton: warning: the kernels were not compiled, so each pod compiles them as it starts")
     shutil.rmtree(PACKAGE)
 
