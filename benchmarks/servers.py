@@ -86,7 +86,7 @@ def engine(
     if kind == "stock":
         config = {
             "kv_connector": "MooncakeConnector",
-            "kv_connector_module_path": "benchmarks.stock",
+            "kv_connector_module_path": "kvbaton.engine.cpu_mooncake",
             "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
             "kv_connector_extra_config": {"mooncake_protocol": "tcp"},
         }

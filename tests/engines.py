@@ -40,6 +40,8 @@ class Wanted:
     tp: int = 1
     model: str = "six-heads"
     args: tuple[str, ...] = ()
+    connector: str = "kvbaton"
+    fields: str = "{}"  # further ones of the role's, as JSON
 
 
 # Chunks end inside blocks and codec groups, and block sizes differ, so that neither can be leaned on.
@@ -100,7 +102,11 @@ class Engine:
         role = "decode" if wanted.role == "plain" else wanted.role
         if wanted.role != "plain":
             args += ["--worker-extension-cls", "tests.inspector.Inspector"]
-        spec = Spec.model_validate({"model": folder, role: {"tensorParallel": wanted.tp}, "engineArgs": args})
+        own, transfer = (
+            {"tensorParallel": wanted.tp, **json.loads(wanted.fields)},
+            {"connector": wanted.connector},
+        )
+        spec = Spec.model_validate({"model": folder, role: own, "kvTransfer": transfer, "engineArgs": args})
         argv, env = command(launch(spec, role, host="127.0.0.1", port=port, machine=this_machine(MAX_RANKS)))
         if wanted.role == "plain":
             for flag in ("--kv-transfer-config", "--middleware"):
@@ -139,7 +145,7 @@ class Engine:
 
     def is_idle(self):
         names = ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]
-        if self.wanted.role != "plain":
+        if self.wanted.role != "plain" and self.wanted.connector == "kvbaton":
             names += ["kvbaton_transfers_open", "kvbaton_buffer_slots_in_use"]
         return not any(map(metrics(self.url), names))
 

@@ -14,9 +14,12 @@ _OPEN, _UNFINISHED, _TRANSFERS = (
     "kvbaton_transfers_open",
 )
 _RUNNING, _WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
+_USAGE = "vllm:kv_cache_usage_perc"
 # vLLM counts a prompt's tokens only when it has them all, but its cache fills with every chunk.
-_MOVING = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total", "vllm:kv_cache_usage_perc")
-_WANTED = (_OPEN, _UNFINISHED, _TRANSFERS, _RUNNING, _WAITING, *_MOVING)
+_MOVING = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total", _USAGE)
+# Under the engine's own connector, which counts nothing for us, vLLM's gauges stand in for `_TRANSFERS`.
+_UPSTREAM, _DEFERRED = "kvbaton_upstream_connector", "vllm:num_requests_waiting_by_reason"
+_WANTED = (_OPEN, _UNFINISHED, _TRANSFERS, _RUNNING, _WAITING, *_MOVING, _UPSTREAM, _DEFERRED)
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,15 @@ def activity_of(metrics: str) -> Activity | None:
     lines = [line for line in metrics.split("\n") if line.partition("{")[0] in _WANTED]
     for family in text_string_to_metric_families("\n".join(lines)):
         for sample in family.samples:
+            if sample.name == _DEFERRED and sample.labels["reason"] != "deferred":
+                continue
             totals[sample.name] += sample.value
             if sample.name.startswith("vllm:"):
                 ranks[sample.labels.get("engine", "0")][sample.name] += sample.value
+    if _UPSTREAM in totals:
+        # Decode's wait for their blocks. Blocks in use where nothing runs are held for one or more.
+        held = (max(own[_DEFERRED], own[_USAGE] > 0 and not own[_RUNNING]) for own in ranks.values())
+        totals[_TRANSFERS] = sum(held)
     if _TRANSFERS not in totals:
         return None
     return Activity(

@@ -2,12 +2,15 @@
 
 import errno
 import socket
+from collections.abc import Callable
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.addresses import http_url
 
 LOOPBACK = "127.0.0.1"
+_DRAWS = 20
 
 
 def reserve(host: str, port: int, flag: str = "--port") -> socket.socket:
@@ -33,6 +36,33 @@ def reserve(host: str, port: int, flag: str = "--port") -> socket.socket:
             raise KvbatonError(f"port {port} needs root: give a {flag} above 1023") from None
         raise _foreign(host) from None
     return bound
+
+
+def reserve_engine(
+    host: str, port: int, further: Callable[[int], range], taken: set[int], held: ExitStack
+) -> socket.socket:
+    """`reserve` an API's port and the `further` ones that follow from it, and add them all to `taken`.
+
+    Reservations do not exclude each other, which is why our own engines' are listed.
+    """
+    for left in reversed(range(1 if port else _DRAWS)):
+        with ExitStack() as draw:
+            api = draw.enter_context(reserve(host, port))
+            own = address_of(api)[1]
+            ports = {own, *(each for each in further(own) if each < 2**16)}
+            try:
+                if ports & taken:
+                    raise KvbatonError(f"port {min(ports & taken)} is wanted twice: give another --port")
+                for each in ports - {own}:
+                    draw.enter_context(reserve(host, each))
+            except KvbatonError:
+                if left:
+                    continue
+                raise
+            held.push(draw.pop_all())
+            taken |= ports
+            break
+    return api
 
 
 def _foreign(host: str) -> KvbatonError:

@@ -7,9 +7,11 @@ import socket
 import sys
 import traceback
 from dataclasses import dataclass
+from functools import partial
 
 from kvbaton.cli import report, watch
-from kvbaton.cli.addresses import address_of, reserve, url_of
+from kvbaton.cli.addresses import address_of, reserve, reserve_engine, url_of
+from kvbaton.cli.cache import with_scales
 from kvbaton.cli.control import controlling
 from kvbaton.cli.engine import command
 from kvbaton.cli.group.follower import Follower
@@ -25,6 +27,8 @@ from kvbaton.cli.worker import running
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import SETTLE_SECONDS
 from kvbaton.protocol.descriptor import Role
+from kvbaton.spec.cache import UNREAD
+from kvbaton.spec.connector import connector_ports
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.launch import Launch, Place, launch
 
@@ -55,21 +59,26 @@ def run_worker(spec: Spec, role: Role, seat: Seat) -> None:
 
 def _run(spec: Spec, role: Role, seat: Seat, sockets: contextlib.ExitStack) -> None:
     workers = spec.workers(role)
-    api = sockets.enter_context(reserve(seat.host, seat.port))
+    taken = {seat.control_port} if seat.control_port else set()
+    api = reserve_engine(seat.host, seat.port, partial(connector_ports, spec, role), taken, sockets)
     host, port = address_of(api)
     control = None
     if seat.control_port is not None:
         control = sockets.enter_context(reserve(host, seat.control_port, "--control-port"))
     address = peer_address(host, seat.interface)
     machine = this_machine(workers.ranks_per_node, address)
+    checkpoint = UNREAD
 
     def plan(leader: str) -> Launch:
         place = Place(seat.rank, leader if workers.nodes > 1 else "")
-        return launch(spec, role, host=host, port=port, machine=machine, place=place)
+        return launch(spec, role, host=host, port=port, machine=machine, place=place, checkpoint=checkpoint)
 
     plan(address)  # whatever it refuses, it refuses before other nodes wait for this one
     stall_seconds = watch.stall_seconds()
-    preflight(spec, {role: {}})
+    checkpoint = preflight(spec, {role: {}})[role]
+    if role == "decode":
+        # Every worker of a fleet would measure anew at each start, with the whole model in its host's memory.
+        spec, checkpoint = with_scales(spec, checkpoint, {}, calibrate=False)
     warn_without_secret(address if ipaddress.ip_address(host).is_loopback else host)
     if os.environ.get("VLLM_API_KEY"):
         report.complain("warning", "workers ignore VLLM_API_KEY: only the router checks clients' keys")

@@ -9,13 +9,15 @@ import socket
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import aiohttp
 import msgspec
 
 from kvbaton.cli import local, report, watch
-from kvbaton.cli.addresses import LOOPBACK, address_of, reserve, url_of
+from kvbaton.cli.addresses import LOOPBACK, address_of, reserve, reserve_engine, url_of
+from kvbaton.cli.cache import with_scales
 from kvbaton.cli.engine import command
 from kvbaton.cli.lifetime import first_of, run_until_stopped
 from kvbaton.cli.machine import this_machine
@@ -27,6 +29,8 @@ from kvbaton.protocol.probe import ProbeResult
 from kvbaton.protocol.routes import SECRET_VARIABLE
 from kvbaton.router.config import RouterConfig
 from kvbaton.router.server import serving
+from kvbaton.spec.cache import UNREAD, Checkpoint
+from kvbaton.spec.connector import connector_ports
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.launch import Launch, launch
 
@@ -52,20 +56,35 @@ def serve(spec: Spec, *, host: str, port: int, api_key: str | None) -> None:
         for role in spec.roles:
             spec = local.on_one_node(spec, role)
         envs = {role: local.environment(spec, role) for role in spec.roles}
-        engines = _plan(spec, envs, sockets)
-        preflight(spec, envs)
+        with contextlib.ExitStack() as trial:
+            _plan(spec, envs, {}, trial)  # whatever it refuses, it refuses before a calibration
+        found = preflight(spec, envs)
+        spec, found["decode"] = with_scales(spec, found["decode"], envs["decode"], calibrate=True)
+        engines = _plan(spec, envs, found, sockets)
         run_until_stopped(_supervise(spec, engines, front, api_key))
 
 
-def _plan(spec: Spec, envs: Mapping[Role, Mapping[str, str]], sockets: contextlib.ExitStack) -> list[_Engine]:
+def _plan(
+    spec: Spec,
+    envs: Mapping[Role, Mapping[str, str]],
+    checkpoints: Mapping[Role, Checkpoint],
+    sockets: contextlib.ExitStack,
+) -> list[_Engine]:
     ranks = sum(each.replicas * each.ranks for each in map(spec.workers, spec.roles))
-    engines = []
+    engines, taken = [], set[int]()
     for role, env in envs.items():
         machine = this_machine(ranks, env={**os.environ, **env})
         stall_seconds = watch.stall_seconds({**os.environ, **env})
         for index in range(spec.workers(role).replicas):
-            bound = sockets.enter_context(reserve(LOOPBACK, 0))
-            plan = launch(spec, role, host=LOOPBACK, port=address_of(bound)[1], machine=machine)
+            bound = reserve_engine(LOOPBACK, 0, partial(connector_ports, spec, role), taken, sockets)
+            plan = launch(
+                spec,
+                role,
+                host=LOOPBACK,
+                port=address_of(bound)[1],
+                machine=machine,
+                checkpoint=checkpoints.get(role, UNREAD),
+            )
             plan = replace(plan, env={**env, **plan.env})
             engines.append(_Engine(f"{role}-{index}", role, url_of(bound), plan, stall_seconds))
     return engines

@@ -116,6 +116,10 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         return self._finish(request), None
 
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        """MultiConnector calls this one instead, if any of its connectors knows only one cache group."""
+        return self._finish(request), None
+
     @abstractmethod
     def _finish(self, request: Any) -> bool:
         """True if the request's blocks must outlive it."""

@@ -11,6 +11,7 @@ import torch
 from kvbaton.engine.versions import prompt_tokens
 from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility
 from kvbaton.protocol.messages import Prompt
+from kvbaton.spec.cache import ADDED_SCALES
 
 # Fields of a model's config that users override, and that change KV while the weights stay the same.
 _SETTINGS = ("architectures", "rope_parameters", "rope_scaling", "rope_theta", "rms_norm_eps")
@@ -43,7 +44,8 @@ def settings_of(model: Any) -> str:
         # vLLM picks the long or the short factors for every position, by the engine's own maximum length.
         original = getattr(model.hf_text_config, "original_max_position_embeddings", 0)
         settings["long"] = model.max_model_len > rope.get("original_max_position_embeddings", original)
-    return _digest([model.quantization, settings])
+    # That name says only that a description lies beside the weights, as it does wherever scales were added.
+    return _digest([None if model.quantization == "ascend" else model.quantization, settings])
 
 
 def sample_weights(files: list[Path]) -> str:
@@ -79,7 +81,8 @@ def _weight_files(model: str, revision: str | None, download_dir: str | None) ->
             if isinstance(found, str):
                 folder = Path(found).parent
                 break
-    return next((files for pattern in _WEIGHTS if (files := sorted(folder.glob(pattern)))), [])
+    found_by = (sorted(set(folder.glob(pattern)) - {folder / ADDED_SCALES}) for pattern in _WEIGHTS)
+    return next(filter(None, found_by), [])
 
 
 def _digest(value: object) -> str:

@@ -32,6 +32,24 @@ def _reduce_over_gloo() -> None:
     CpuCommunicator._all_group_ranks_share_shm_group_name = lambda self: False
 
 
+def resume_answers(state: Any) -> None:
+    """vLLM cannot go on with an answer that another engine began.
+
+    A longer prompt would reset its detokenizer, stop strings, parsers and usage. `state` is that of its HTTP
+    application, once it serves.
+    """
+    from kvbaton.engine import resume
+
+    engine, partial = state.engine_client, functools.partial
+    core = engine.engine_core
+    core.add_request_async = partial(resume.submit, core.add_request_async, engine.output_processor)
+    engine.generate = partial(resume.generate, engine.generate, state.vllm_config)
+    if chat := getattr(state, "openai_serving_chat", None):
+        chat.create_chat_completion = partial(resume.create, chat.create_chat_completion)
+    if text := getattr(state, "openai_serving_completion", None):
+        text.create_completion = partial(resume.create, text.create_completion)
+
+
 def survive_seeded_chunks() -> None:
     """Without this, one seeded request whose prompt is chunked kills a CPU engine.
 
@@ -53,3 +71,26 @@ def survive_seeded_chunks() -> None:
             generators.update(hidden)
 
     runner_class.sample_tokens = sample_tokens
+
+
+def number_the_cpu() -> None:
+    """vLLM's Mooncake connector asks torch for the index of the current accelerator, and a CPU is none."""
+    import torch
+
+    torch.accelerator.current_device_index = lambda: 0
+
+
+def skip_unmetered_connectors() -> None:
+    """Up to 0.32, vLLM's Mooncake connector has statistics but no metrics.
+
+    Beside an extra connector, its first statistics would fail an assertion that stops the HTTP server.
+    """
+    from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiKVConnectorPromMetrics
+
+    observe = MultiKVConnectorPromMetrics.observe
+
+    def observe_metered(metrics: Any, stats: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        metered = {name: each for name, each in stats.items() if name in metrics._prom_metrics}
+        observe(metrics, metered, *args, **kwargs)
+
+    MultiKVConnectorPromMetrics.observe = observe_metered

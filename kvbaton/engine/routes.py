@@ -6,7 +6,9 @@ They are a middleware, as vLLM loads an endpoint plugin only under an allow-list
 import asyncio
 import contextlib
 import hmac
+from abc import ABC, abstractmethod
 from collections import Counter
+from typing import Any
 
 import msgspec
 from prometheus_client import REGISTRY
@@ -14,6 +16,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kvbaton.engine import patches
 from kvbaton.engine.metrics import WorkerMetrics
 from kvbaton.engine.reports import (
     inspect_ranks,
@@ -24,23 +27,38 @@ from kvbaton.engine.reports import (
 )
 from kvbaton.engine.requests import CountedRequests
 from kvbaton.protocol import routes
+from kvbaton.protocol.descriptor import Descriptor
 from kvbaton.protocol.messages import Release, Report
 
 
-class WorkerRoutes:
+class Routes(ABC):
+    """What every worker serves. Methods raise TimeoutError when the engine does not answer."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = CountedRequests(app)
         self._secret = routes.deployment_secret()
         self._proof = routes.secret_proof(self._secret).encode()
-        self._metrics = WorkerMetrics()
-        self._draining = False
-        REGISTRY.register(self._metrics)
+        self._draining = self._patched = False
+
+    @abstractmethod
+    async def descriptor(self, state: Any) -> Descriptor:
+        """`state` is that of vLLM's application."""
+
+    @abstractmethod
+    async def refresh_metrics(self, state: Any) -> None:
+        """Called just before each scrape. It raises nothing."""
+
+    async def transfer(self, state: Any, method: str, transfer: str) -> Response:
+        return JSONResponse({"error": "this worker's connector keeps no record of transfers"}, 404)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"] if scope["type"] == "http" else ""
+        if path and not self._patched:  # vLLM fills its application's state after it has made this
+            self._patched = True
+            patches.resume_answers(scope["app"].state)
         answer: ASGIApp = self._app
         if path == "/metrics":
-            await self._refresh_metrics(_scheduler(scope))
+            await self.refresh_metrics(scope["app"].state)
         elif path in (routes.DESCRIPTOR_PATH, routes.DRAIN_PATH) or path.startswith(routes.TRANSFERS_PATH):
             try:
                 answer = await self._answer(scope)
@@ -52,15 +70,30 @@ class WorkerRoutes:
         proof = Headers(scope=scope).get(routes.SECRET_HEADER, "")
         if not hmac.compare_digest(proof.encode(), self._proof):
             return JSONResponse({"error": f"{routes.SECRET_VARIABLE} differs from this worker's"}, 403)
-        address, method = _scheduler(scope), scope["method"]
+        state, method = scope["app"].state, scope["method"]
         if (method, scope["path"]) == ("GET", routes.DESCRIPTOR_PATH):
-            descriptor = (await inspect_schedulers(address, self._secret))[0].descriptor
-            assert descriptor
-            return _json(msgspec.structs.replace(descriptor, draining=self._draining))
+            return _json(msgspec.structs.replace(await self.descriptor(state), draining=self._draining))
         if (method, scope["path"]) == ("POST", routes.DRAIN_PATH):
             self._draining = True
             return Response(status_code=204)
-        transfer = scope["path"].removeprefix(routes.TRANSFERS_PATH)
+        return await self.transfer(state, method, scope["path"].removeprefix(routes.TRANSFERS_PATH))
+
+
+class WorkerRoutes(Routes):
+    """Of a worker that runs our connector, whose scheduler and ranks answer for themselves."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__(app)
+        self._metrics = WorkerMetrics()
+        REGISTRY.register(self._metrics)
+
+    async def descriptor(self, state: Any) -> Descriptor:
+        descriptor = (await inspect_schedulers(_scheduler(state), self._secret))[0].descriptor
+        assert descriptor
+        return descriptor
+
+    async def transfer(self, state: Any, method: str, transfer: str) -> Response:
+        address = _scheduler(state)
         if method == "DELETE":
             release = Release(transfer, "the router released the transfer")
             await inspect_schedulers(address, self._secret, first=release)
@@ -71,11 +104,11 @@ class WorkerRoutes:
             return _json(receipt) if receipt else JSONResponse({"error": "no such transfer has ended"}, 404)
         return Response(status_code=405)
 
-    async def _refresh_metrics(self, address: str) -> None:
+    async def refresh_metrics(self, state: Any) -> None:
         """vLLM's channel for connector statistics runs only during steps, so its gauges would go stale."""
         latest = None
         with contextlib.suppress(TimeoutError):
-            copies = await self._inspect_all(address)
+            copies = await self._inspect_all(_scheduler(state))
             descriptor = copies[0][0].descriptor
             assert descriptor
             figures = (worker_figures([scheduler, *ranks]) for scheduler, ranks in copies)
@@ -89,8 +122,8 @@ class WorkerRoutes:
         return list(zip(schedulers, ranks, strict=True))
 
 
-def _scheduler(scope: Scope) -> str:
-    return scheduler_address(scope["app"].state.vllm_config.kv_transfer_config.engine_id)
+def _scheduler(state: Any) -> str:
+    return scheduler_address(state.vllm_config.kv_transfer_config.engine_id)
 
 
 def _json(value: object) -> Response:

@@ -14,14 +14,17 @@ from kvbaton.protocol.cluster import (
     POD_IP,
     READY_PATH,
 )
-from kvbaton.protocol.descriptor import Role
+from kvbaton.protocol.descriptor import Role, peer_of
+from kvbaton.spec.connector import connector_ports
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.devices import device_env
 from kvbaton.spec.flags import has_flag
+from kvbaton.spec.pods import KvScales, Weights
 
 CONTAINER = "engine"
 
 _WEIGHTS_PATH = "/models"
+_SCALES_PATH = "/scales"
 _CACHE_PATH = "/cache"
 _STARTUP_PERIOD = 2
 
@@ -42,6 +45,9 @@ def as_in_pod(spec: Spec, role: Role) -> Spec:
     if name != model and not has_flag(flags, "--served-model-name"):
         flags = ("--served-model-name", name, *flags)
     own = spec.workers(role).model_copy(update={"engine_args": ()})
+    if role == "decode" and (scales := spec.decode.kv_scales) and scales.on_volume:
+        mounted = KvScales.model_construct(path=f"{_SCALES_PATH}/{scales.path}")
+        own = own.model_copy(update={"kv_scales": mounted})
     return spec.model_copy(update={"model": model, "served_name": None, "engine_args": flags, role: own})
 
 
@@ -50,7 +56,8 @@ def engine_pod(owner: Owner, spec: Spec, role: Role, *, group: str, port: int, m
     workers, device = spec.workers(role), _device(spec)
     volumes, mounts = _volumes(spec)
     # Declared, a host's ports keep the scheduler from placing two engines that want the same ones together.
-    others = range(port + 2, port + ENGINE_PORTS) if spec.network.host else ()
+    fixed = {*range(port + 2, port + ENGINE_PORTS), *connector_ports(spec, role, port)}
+    others = sorted(fixed) if spec.network.host else ()
     cpu = {"cpu": f"{250 * workers.ranks_per_node}m", "memory": f"{2 * workers.ranks_per_node}Gi"}
     container = {
         "name": CONTAINER,
@@ -103,11 +110,31 @@ def _args(owner: Owner, spec: Spec, role: Role, group: str, port: int) -> list[s
         *("--nodes", str(workers.nodes), *(place if workers.nodes > 1 else ())),
         *("--executor", workers.executor),
         *("--accelerator", str(spec.accelerator), "--transport", spec.kv_transfer.transport),
+        *_connector_args(spec, role),
+        *(_cache_args(spec) if role == "decode" else ()),
         *(("--interface", spec.network.interface) if spec.network.interface else ()),
         *("--host", f"$({POD_IP})", "--port", str(port), "--control-port", str(port + 1)),
         *("--drain-seconds", str(spec.drain_seconds)),
         *("--", *map(literal, spec.engine_args)),
     ]
+
+
+def _connector_args(spec: Spec, role: Role) -> list[str]:
+    args = []
+    if spec.kv_transfer.is_upstream:
+        args += ["--connector", spec.kv_transfer.connector]
+        if spec.accelerator == "ascend":
+            args += ["--peer-tp", str(spec.workers(peer_of(role)).tensor_parallel)]
+    for extra in spec.workers(role).extra_connectors:
+        args += ["--extra-connector", literal(extra.model_dump_json(exclude_defaults=True))]
+    return args
+
+
+def _cache_args(spec: Spec) -> list[str]:
+    args = [] if spec.decode.kv_cache == "auto" else ["--decode-kv-cache", spec.decode.kv_cache]
+    if scales := spec.decode.kv_scales:
+        args += ["--decode-kv-scales", literal(scales.path)]
+    return args
 
 
 def _env(owner: Owner, spec: Spec, role: Role) -> list[Object]:
@@ -136,14 +163,25 @@ def _volumes(spec: Spec) -> tuple[list[Object], list[Object]]:
     weights = spec.weights
     mount = {"mountPath": _WEIGHTS_PATH, "readOnly": True}
     mount |= {"subPath": weights.sub_path} if weights.sub_path else {}
-    if claim := weights.persistent_volume_claim:
-        found["weights"] = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}, mount
-    elif weights.host_path:
-        found["weights"] = {"hostPath": {"path": weights.host_path, "type": "Directory"}}, mount
+    if weights.on_volume:
+        found["weights"] = _source(weights), mount
     if spec.accelerator == "ascend":
         for name, (path, kind) in _ASCEND_PATHS.items():
             found[name] = {"hostPath": {"path": path, "type": kind}}, {"mountPath": path, "readOnly": True}
-    return (
-        [{"name": name, **source} for name, (source, _) in found.items()],
-        [{"name": name, **mount} for name, (_, mount) in found.items()],
-    )
+    volumes = [{"name": name, **source} for name, (source, _) in found.items()]
+    mounts = [{"name": name, **mount} for name, (_, mount) in found.items()]
+    if (scales := spec.decode.kv_scales) and scales.on_volume:
+        # A pod that lists one claim as two volumes never starts.
+        shared = weights.on_volume and _source(weights) == _source(scales)
+        mounts.append(
+            {"name": "weights" if shared else "scales", "mountPath": _SCALES_PATH, "readOnly": True}
+        )
+        if not shared:
+            volumes.append({"name": "scales", **_source(scales)})
+    return volumes, mounts
+
+
+def _source(place: Weights | KvScales) -> Object:
+    if claim := place.persistent_volume_claim:
+        return {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
+    return {"hostPath": {"path": place.host_path, "type": "Directory"}}

@@ -10,7 +10,7 @@ import msgspec
 from kvbaton.operator.names import Object, Owner, digest
 from kvbaton.operator.settings import Settings, image_kind
 from kvbaton.protocol.cluster import ADMITTED, REVISION, ROLE
-from kvbaton.protocol.descriptor import Role
+from kvbaton.protocol.descriptor import Role, peer_of
 from kvbaton.protocol.probe import ProbeResult
 from kvbaton.protocol.transfer import Codec
 from kvbaton.spec.deployment import Spec
@@ -28,10 +28,20 @@ _SHARED: dict[str, Any] = {
     "startup_seconds": True,
     "drain_seconds": True,
     "pod_template": True,
-    "kv_transfer": {"transport"},
+    "kv_transfer": {"connector", "transport"},
     "scheduling": {"gang", "queue"},
 }
-_OWN = {"tensor_parallel", "data_parallel", "expert_parallel", "nodes", "executor", "pod_template"}
+_OWN = {
+    "tensor_parallel",
+    "data_parallel",
+    "expert_parallel",
+    "nodes",
+    "executor",
+    "pod_template",
+    "extra_connectors",
+    "kv_cache",
+    "kv_scales",
+}
 
 
 class Probe(msgspec.Struct, frozen=True):
@@ -138,5 +148,7 @@ def _shaping(spec: Spec, role: Role) -> Object:
     include: dict[str, Any] = _SHARED | {"engine_args": True, "env": True, "resources": True, role: _OWN}
     if accelerator == "ascend":
         include |= {"ascend": True}
+        if spec.kv_transfer.is_upstream:  # that connector is told both roles' sizes
+            include |= {peer_of(role): {"tensor_parallel"}}
     data = merged.model_dump(mode="json", include=include, exclude_defaults=True)
     return {name: value for name, value in data.items() if value != {}} | {"accelerator": accelerator}

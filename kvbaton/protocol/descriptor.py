@@ -9,6 +9,9 @@ PROTOCOL_VERSION = 1
 
 Role = Literal["prefill", "decode"]
 
+# vllm-ascend's name for its pull connector. vLLM calls its own MooncakeConnector.
+ASCEND_PULL = "MooncakeConnectorV1"
+
 
 class Compatibility(msgspec.Struct, frozen=True):
     """All that two workers must share for one's cache to mean the same to the other.
@@ -16,11 +19,15 @@ class Compatibility(msgspec.Struct, frozen=True):
     TP size, block size, physical layout and float dtype are absent: a hand-over converts those.
     """
 
-    protocol: int
+    protocol: int | str  # the version of ours, or the name of the engine's own connector
     model: str  # the served name
     geometry: str  # the cache's planes, with their global head counts and widths
     settings: str  # a digest of what changes KV without changing the weights, such as rope scaling
     weights: str
+
+    @property
+    def is_upstream(self) -> bool:
+        return isinstance(self.protocol, str)
 
 
 class Descriptor(msgspec.Struct, frozen=True):
@@ -42,6 +49,10 @@ class Descriptor(msgspec.Struct, frozen=True):
     max_logprobs: int = 20
     revision: str = ""
     draining: bool = False  # it finishes what it has, and is to be sent no more
+
+
+def peer_of(role: Role) -> Role:
+    return "decode" if role == "prefill" else "prefill"
 
 
 def difference(prefill: msgspec.Struct, decode: msgspec.Struct) -> str | None:

@@ -4,9 +4,10 @@ import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from kvbaton.protocol.transfer import Codec, DecodeParams, PrefillParams
-from kvbaton.router import legs, rewrite
+from kvbaton.router import legs, pull, rewrite
 from kvbaton.router.errors import UnreachableError, WorkerError
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.metrics import Stage
@@ -46,6 +47,14 @@ def described(worker: Worker, answer: Answer) -> str:
     return f"{worker.id} answered {answer.code}: {message[:_QUOTED_CHARACTERS]!r}"
 
 
+def _decode_params(prefill: Worker, ours: DecodeParams, answer: Answer) -> DecodeParams | dict[str, Any]:
+    if not prefill.descriptor.compatibility.is_upstream:
+        return ours
+    if (params := pull.decode_params(prefill, ours.transfer_id, answer.body)) is None:
+        raise HandoverError(f"{prefill.id} answered, but kept no blocks to hand over", "prefill", prefill)
+    return params
+
+
 @dataclass(frozen=True, slots=True)
 class Handovers:
     fleet: Fleet
@@ -73,17 +82,19 @@ class Handovers:
         scope.enter_context(self.fleet.loading(pair.decode))
         try:
             with self.fleet.loading(pair.prefill):
-                body = legs.prefill_leg(request, PrefillParams(params.transfer_id))
+                cut = pull.for_prefill(request) if source.compatibility.is_upstream else request
+                body = legs.prefill_leg(cut, PrefillParams(params.transfer_id))
                 prefill = await self._leg(pair.prefill, request, body, scope)
             if prefill.code != 200:
                 raise HandoverError(described(pair.prefill, prefill), "prefill", pair.prefill)
+            body = legs.decode_leg(request, _decode_params(pair.prefill, params, prefill))
             if substitute and not self.fleet.in_rotation(pair.decode):
                 other = substitute(pair)
                 if other is not pair.decode:
                     scope.close()
                     scope.enter_context(self.fleet.loading(other))
                     pair = Pair(pair.prefill, other)
-            decode = await self._leg(pair.decode, request, legs.decode_leg(request, params), scope)
+            decode = await self._leg(pair.decode, request, body, scope)
         except BaseException:
             self.upstream.release(pair.prefill, params.transfer_id)
             raise
@@ -104,6 +115,10 @@ class Handovers:
 
     async def _diagnose(self, pair: Pair, params: DecodeParams, answer: Answer) -> HandoverError:
         """vLLM calls every failed hand-over an internal error. Only the receipt has the cause."""
+        if (
+            pair.decode.descriptor.compatibility.is_upstream
+        ):  # it keeps no receipts, so either may be at fault
+            return HandoverError(described(pair.decode, answer), "transfer", pair.prefill, pair.decode)
         receipt = await self.upstream.receipt(pair.decode, params.transfer_id)
         if receipt is None or receipt.failure is None:
             return HandoverError(described(pair.decode, answer), "decode", pair.decode)

@@ -37,7 +37,7 @@ def prefill_leg(request: Request, params: PrefillParams) -> bytes:
     return msgspec.json.encode({**kept, "max_tokens": 1, "kv_transfer_params": params})
 
 
-def decode_leg(request: Request, params: DecodeParams) -> bytes:
+def decode_leg(request: Request, params: DecodeParams | Mapping[str, object]) -> bytes:
     return msgspec.json.encode({**request.fields, "kv_transfer_params": params})
 
 

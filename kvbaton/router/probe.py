@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from kvbaton.protocol.descriptor import difference
 from kvbaton.protocol.probe import ProbeResult
 from kvbaton.protocol.transfer import Receipt
-from kvbaton.router import body, legs
+from kvbaton.router import body, legs, rewrite
 from kvbaton.router.handover import Handover, HandoverError, Handovers, LegRefusedError
 from kvbaton.router.member import Member
 from kvbaton.router.placement import Pair
@@ -72,7 +72,8 @@ async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeR
         absent = prefill if source is None else decode
         return replace(result, reason=f"{absent.id} {absent.problem}")
     ours, theirs = source.descriptor, target.descriptor
-    result = replace(result, transport=theirs.transport)
+    upstream = theirs.compatibility.is_upstream
+    result = replace(result, transport=theirs.transport, codec="none" if upstream else result.codec)
     if differs := difference(ours.compatibility, theirs.compatibility):
         return replace(result, reason=differs)
 
@@ -87,8 +88,12 @@ async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeR
         return replace(result, reason=str(error))
     except TimeoutError:
         return replace(result, reason=f"the hand-over did not end within {_DEADLINE_SECONDS} s")
-    receipt = await handovers.upstream.receipt(target, done.transfer_id)
-    return _judged(result, receipt, _logprob_gap(done))
+    result = replace(result, logprob_gap=_logprob_gap(done))
+    if upstream:
+        result = _with_usage(result, done)
+    else:
+        result = _with_receipt(result, await handovers.upstream.receipt(target, done.transfer_id))
+    return result if result.reason else _judged(result)
 
 
 def _request(tokens: list[int], logprobs: int) -> legs.Request:
@@ -116,7 +121,18 @@ def _logprob_gap(done: Handover) -> float | None:
         return None
 
 
-def _judged(result: ProbeResult, receipt: Receipt | None, gap: float | None) -> ProbeResult:
+def _with_usage(result: ProbeResult, done: Handover) -> ProbeResult:
+    """Decode counts received tokens as cached, and under a fresh salt it can have no others."""
+    received = (rewrite.details_of(done.decode.body) or {}).get("cached_tokens") or 0
+    if received < result.tokens - 1:
+        found = f"{result.decode} reports {received} of the {result.tokens} tokens as received"
+        return replace(
+            result, reason=f"{found}: it computed the rest, or lacks --enable-prompt-tokens-details"
+        )
+    return result
+
+
+def _with_receipt(result: ProbeResult, receipt: Receipt | None) -> ProbeResult:
     if receipt is None:
         return replace(result, reason=f"{result.decode} answered, but has no receipt for the hand-over")
     energy = receipt.signal_energy
@@ -126,13 +142,16 @@ def _judged(result: ProbeResult, receipt: Receipt | None, gap: float | None) -> 
         raw_bytes=receipt.raw_bytes,
         bytes_per_second=receipt.wire_bytes / receipt.wire_seconds if receipt.wire_seconds else None,
         codec_error=math.sqrt(receipt.error_energy / energy) if energy else 0.0,
-        logprob_gap=gap,
     )
     if receipt.failure:
         return replace(result, reason=receipt.failure)
     if not receipt.wire_bytes:
         return replace(result, reason=f"no bytes moved, so {result.decode} computed the prompt itself")
-    if gap is None:
+    return result
+
+
+def _judged(result: ProbeResult) -> ProbeResult:
+    if (gap := result.logprob_gap) is None:
         return replace(result, reason="an engine did not return the logprobs that were asked for")
     if gap > PASS_MARK:
         found = f"decode's logprobs are {gap:.2f} from prefill's, above the pass mark of {PASS_MARK}"

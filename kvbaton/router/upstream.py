@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
+from kvbaton.protocol import resume
 from kvbaton.protocol.routes import SECRET_HEADER, TRANSFERS_PATH, secret_proof
 from kvbaton.protocol.transfer import Receipt
 from kvbaton.router import events
@@ -38,7 +39,9 @@ _CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 class Stream:
     """The events of one streamed answer."""
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
+    def __init__(self, response: aiohttp.ClientResponse, marked: bool) -> None:
+        self.marks: bytearray | None = None  # of the events read so far, from a worker that marks them
+        self._marked = marked
         self._read = response.content.readany
         self._splitter = events.Splitter()
 
@@ -47,10 +50,17 @@ class Stream:
         try:
             while data := await self._read():
                 if complete := self._splitter.feed(data):
-                    return complete
+                    return self._unmarked(complete) if self._marked else complete
         except _NETWORK_ERRORS:
             pass  # the caller sees that `DONE` never came
         return b""
+
+    def _unmarked(self, chunk: bytes) -> bytes:
+        chunk, marks = events.unmarked(chunk)
+        if marks is not None:
+            self.marks = self.marks or bytearray()
+            self.marks += marks
+        return chunk
 
 
 @dataclass(slots=True)
@@ -102,7 +112,7 @@ class Upstream:
             raise kind(f"{worker.id} did not answer ({type(error).__name__})") from error
         if (response.status, response.content_type) != (200, _EVENTS):
             raise WorkerError(f"{worker.id} answered {response.status} with no completion")
-        return await _read_to_first_result(worker, response)
+        return await _read_to_first_result(worker, response, resume.FIELD in request.fields)
 
     async def call(self, method: str, url: str) -> Answer:
         """A short call with no body."""
@@ -123,6 +133,8 @@ class Upstream:
 
     def release(self, prefill: Worker, transfer_id: str) -> None:
         """Free prefill's blocks from a task of its own, which no client waits for or can cancel."""
+        if prefill.descriptor.compatibility.is_upstream:
+            return  # only decode or a timeout frees those
         task = asyncio.create_task(self._release(prefill, transfer_id))
         self._releases.add(task)
         task.add_done_callback(self._releases.discard)
@@ -153,8 +165,8 @@ async def _read_all(response: aiohttp.ClientResponse) -> Answer:
     return Answer(response.status, _headers(response), await response.read(), response.status)
 
 
-async def _read_to_first_result(worker: Worker, response: aiohttp.ClientResponse) -> Answer:
-    stream, held, first = Stream(response), b"", None
+async def _read_to_first_result(worker: Worker, response: aiohttp.ClientResponse, marked: bool) -> Answer:
+    stream, held, first = Stream(response, marked), b"", None
     while first is None and (chunk := await stream.read()):
         held += chunk
         first = events.first_result(chunk)

@@ -11,6 +11,7 @@ from kvbaton.spec.owned import EngineArgs
 from kvbaton.spec.pods import (
     NPUS_PER_NODE,
     Ascend,
+    KvScales,
     Network,
     PodTemplate,
     Reference,
@@ -20,6 +21,7 @@ from kvbaton.spec.pods import (
     Size,
     Variable,
     Variables,
+    Verbatim,
     Weights,
 )
 from kvbaton.spec.rules import Rule, shaped
@@ -30,7 +32,9 @@ API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "ModelDeployment"
 
 Accelerator = Literal["ascend", "cuda", "cpu"]
+Connector = Literal["kvbaton", "upstream"]
 Executor = Literal["native", "ray"]
+KvCache = Literal["auto", "c8"]
 Split = Literal["always", "never"]
 Transport = Literal["auto", "tcp", "rdma"]
 Image = Annotated[
@@ -41,6 +45,22 @@ _OVERLAY = (
     "A pod's metadata and spec, laid over {pods}, for all that has no field here. Maps merge, lists of named "
     "items merge by name, and other values replace. The container is named {container}."
 )
+
+
+_Identifier = Annotated[
+    str, Field(max_length=256), shaped("[A-Za-z_][A-Za-z0-9_.]*", "is no Python name; check its spelling")
+]
+
+
+class ExtraConnector(Section):
+    name: _Identifier = Field(description="vLLM's kv_connector, such as AscendStoreConnector.")
+    module: _Identifier | None = Field(
+        default=None, description="Its kv_connector_module_path, if the engine does not know it by name."
+    )
+    kv_role: Literal["kv_producer", "kv_consumer", "kv_both"] | None = Field(
+        default=None, description="Left out, kv_producer on prefill and kv_consumer on decode."
+    )
+    config: Verbatim = Field(default={}, description="Its kv_connector_extra_config.")
 
 
 class Workers(Section):
@@ -62,6 +82,11 @@ class Workers(Section):
     )
     engine_args: EngineArgs = Field(
         default=(), description="vLLM flags that override the shared ones. JSON values merge."
+    )
+    extra_connectors: tuple[ExtraConnector, ...] = Field(
+        default=(),
+        max_length=8,
+        description="vLLM connectors, such as a KV pool, to run after the hand-over's.",
     )
     env: Variables = Field(default=(), description="Variables that override the shared ones.")
     resources: Resources = Field(default=Resources(), description="Amounts that override the shared ones.")
@@ -109,12 +134,35 @@ class Workers(Section):
 
 
 class DecodeWorkers(Workers):
-    kv_cache: Literal["auto"] = Field(default="auto", description="How decode stores its cache.")
+    kv_cache: KvCache = Field(
+        default="auto",
+        description="How decode stores its cache: as the checkpoint asks, or as int8 under static scales.",
+    )
+    kv_scales: KvScales | None = Field(
+        default=None, description="The scales for c8. Left out, the checkpoint's own."
+    )
+
+    rules = (
+        *Workers.rules,
+        Rule(
+            "kvScales needs kvCache c8",
+            "!has(self.kvScales) || self.kvCache == 'c8'",
+            lambda self: self.kv_scales is None or self.kv_cache == "c8",
+        ),
+    )
 
 
 class KvTransfer(Section):
+    connector: Connector = Field(
+        default="kvbaton",
+        description="Whose code moves the cache. upstream is the engine's own, which ignores codec.",
+    )
     codec: Codec = Field(default="c8", description="How the cache travels: as int8, or bit for bit.")
     transport: Transport = Field(default="auto", description="What Mooncake carries it over.")
+
+    @property
+    def is_upstream(self) -> bool:
+        return self.connector == "upstream"
 
 
 class Router(Section):
@@ -143,6 +191,10 @@ _Model = Annotated[
 _ServedName = Annotated[
     str, Field(max_length=1024), _name("is no name; give printable text that does not start with a dash")
 ]
+
+
+_NOT_UPSTREAM = "self.kvTransfer.connector != 'upstream'"
+_PREFILL_TP, _DECODE_TP = "self.prefill.tensorParallel", "self.decode.tensorParallel"
 
 
 class Spec(Section):
@@ -192,6 +244,35 @@ class Spec(Section):
         description=_OVERLAY.format(pods="both roles' pods, before a role's own", container="engine"),
     )
 
+    rules = (
+        Rule(
+            "decode.kvCache c8 needs kvTransfer.codec c8, as none cannot make floats into int8",
+            "self.decode.kvCache != 'c8' || self.kvTransfer.codec != 'none'",
+            lambda self: self.decode.kv_cache != "c8" or self.kv_transfer.codec != "none",
+        ),
+        Rule(
+            "decode.kvCache c8 has no attention kernel on cuda: set it to auto",
+            "self.decode.kvCache != 'c8' || !has(self.accelerator) || self.accelerator != 'cuda'",
+            lambda self: self.decode.kv_cache != "c8" or self.accelerator != "cuda",
+        ),
+        Rule(
+            "the upstream connector copies floats as they are, so it cannot fill a C8 cache: "
+            "set decode.kvCache to auto",
+            f"{_NOT_UPSTREAM} || self.decode.kvCache == 'auto'",
+            lambda self: not self.kv_transfer.is_upstream or self.decode.kv_cache == "auto",
+        ),
+        Rule(
+            "the upstream connector needs one role's tensorParallel to be a multiple of the other's",
+            f"{_NOT_UPSTREAM} || {_PREFILL_TP} < 1 || {_DECODE_TP} < 1 "
+            f"|| {_PREFILL_TP} % {_DECODE_TP} == 0 || {_DECODE_TP} % {_PREFILL_TP} == 0",
+            lambda self: (
+                not self.kv_transfer.is_upstream
+                or self.prefill.tensor_parallel % self.decode.tensor_parallel == 0
+                or self.decode.tensor_parallel % self.prefill.tensor_parallel == 0
+            ),
+        ),
+    )
+
     def workers(self, role: Role) -> Workers:
         return self.prefill if role == "prefill" else self.decode
 
@@ -229,11 +310,29 @@ def _fits_a_node(role: Role, generation: str, npus: int) -> Rule:
     )
 
 
+ASCEND_UPSTREAM = Rule(
+    "on Ascend, the upstream connector has no tcp transport, "
+    "and needs prefill.tensorParallel to be at least decode.tensorParallel",
+    f"{_NOT_UPSTREAM} || (has(self.accelerator) && self.accelerator != 'ascend') "
+    f"|| (self.kvTransfer.transport != 'tcp' && {_PREFILL_TP} >= {_DECODE_TP})",
+    lambda spec: (
+        not spec.kv_transfer.is_upstream
+        or spec.accelerator not in (None, "ascend")
+        or (
+            spec.kv_transfer.transport != "tcp"
+            and spec.prefill.tensor_parallel >= spec.decode.tensor_parallel
+        )
+    ),
+)
+
 # Of a Spec, but on a cluster only. Elsewhere, no accelerator means this machine's, and no node is chosen.
-CLUSTER_RULES = tuple(
-    _fits_a_node(role, generation, npus)
-    for role in get_args(Role)
-    for generation, npus in NPUS_PER_NODE.items()
+CLUSTER_RULES = (
+    *(
+        _fits_a_node(role, generation, npus)
+        for role in get_args(Role)
+        for generation, npus in NPUS_PER_NODE.items()
+    ),
+    ASCEND_UPSTREAM,
 )
 
 

@@ -1,12 +1,13 @@
 """From a spec and a role to one engine's flags and environment. Every engine is started through this."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.routes import DESCRIPTOR_PATH
+from kvbaton.spec.cache import DTYPE_FLAG, UNREAD, Checkpoint, cache_dtype, cache_env, model_to_load
+from kvbaton.spec.connector import connector_env, middleware, transfer_config
 from kvbaton.spec.deployment import Spec, Workers
 from kvbaton.spec.devices import device_env
 from kvbaton.spec.flags import flag_value, has_flag, is_switched_off
@@ -34,11 +35,6 @@ SETTINGS = (
     "VLLM_CPU_OMP_THREADS_BIND",
 )
 
-_CONNECTORS = {
-    "prefill": ("PrefillConnector", "kvbaton.prefill_worker.connector", "kv_producer"),
-    "decode": ("DecodeConnector", "kvbaton.decode_worker.connector", "kv_consumer"),
-}
-
 
 @dataclass(frozen=True)
 class Machine:
@@ -61,7 +57,16 @@ class Launch:
     ray: RayNode | None = None  # started first. Ray starts a follower's ranks, so its `argv` is empty.
 
 
-def launch(spec: Spec, role: Role, *, host: str, port: int, machine: Machine, place: Place = ALONE) -> Launch:
+def launch(
+    spec: Spec,
+    role: Role,
+    *,
+    host: str,
+    port: int,
+    machine: Machine,
+    place: Place = ALONE,
+    checkpoint: Checkpoint = UNREAD,
+) -> Launch:
     """`host` is this node's IP address. `port` is that of the leader's HTTP server, on every node."""
     workers, theirs = spec.workers(role), spec.args_of(role)
     address = machine.address or host
@@ -72,21 +77,25 @@ def launch(spec: Spec, role: Role, *, host: str, port: int, machine: Machine, pl
             f"--distributed-executor-backend is {backend!r}, but {role}'s executor is {workers.executor}: "
             f"remove the flag, and choose by {role}.executor (--executor)"
         )
+    dtype = None if has_flag(theirs, DTYPE_FLAG) else cache_dtype(spec, role, checkpoint)
     argv = (
-        *("--model", spec.model),
+        *("--model", model_to_load(spec, checkpoint)),
         *("--host", host),
         *("--port", str(port)),
         *group_flags(workers, place, port),
-        *("--kv-transfer-config", _transfer_config(spec, role, roll_address(workers, place, port))),
+        *("--kv-transfer-config", transfer_config(spec, role, port, roll_address(workers, place, port))),
         # vLLM adds up repeats of this flag, so the user's middleware joins ours.
-        *("--middleware", "kvbaton.engine.routes.WorkerRoutes"),
+        *("--middleware", middleware(spec)),
         *_defaults(spec, workers, theirs, machine),
+        *((DTYPE_FLAG, dtype) if dtype else ()),
         *theirs,
     )
     defaults = device_env(spec) | _network_env(spec, workers, address, machine)
     env = {
         **{name: machine.settings.get(name, value) for name, value in defaults.items()},
         **(_cpu_env(workers, theirs, machine) if _on_cpu(spec) else {}),
+        **connector_env(spec, role, port),
+        **cache_env(spec, role, checkpoint),
         "VLLM_HOST_IP": address,
         "VLLM_NO_USAGE_STATS": "1",
         # The router checks clients' keys, and holds none for its workers.
@@ -101,22 +110,6 @@ def launch(spec: Spec, role: Role, *, host: str, port: int, machine: Machine, pl
 
 def _on_cpu(spec: Spec) -> bool:
     return spec.accelerator in (None, "cpu")
-
-
-def _transfer_config(spec: Spec, role: Role, roll: str | None) -> str:
-    connector, module, kv_role = _CONNECTORS[role]
-    extra: dict[str, object] = {"transport": spec.kv_transfer.transport}
-    if roll:
-        extra["roll"] = {"address": roll, "ranks": spec.workers(role).data_parallel}
-    return json.dumps(
-        {
-            "kv_connector": connector,
-            "kv_connector_module_path": module,
-            "kv_role": kv_role,
-            "kv_load_failure_policy": "fail",  # the router owns every retry
-            "kv_connector_extra_config": extra,
-        }
-    )
 
 
 def _defaults(spec: Spec, workers: Workers, theirs: tuple[str, ...], machine: Machine) -> list[str]:

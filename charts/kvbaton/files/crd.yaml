@@ -61,6 +61,40 @@ spec:
             type: object
             required:
             - model
+            x-kubernetes-validations:
+            - message: decode.kvCache c8 needs kvTransfer.codec c8, as none cannot make floats into int8
+              rule: self.decode.kvCache != 'c8' || self.kvTransfer.codec != 'none'
+            - message: 'decode.kvCache c8 has no attention kernel on cuda: set it to auto'
+              rule: self.decode.kvCache != 'c8' || !has(self.accelerator) || self.accelerator != 'cuda'
+            - message: 'the upstream connector copies floats as they are, so it cannot fill a C8 cache: set decode.kvCache
+                to auto'
+              rule: self.kvTransfer.connector != 'upstream' || self.decode.kvCache == 'auto'
+            - message: the upstream connector needs one role's tensorParallel to be a multiple of the other's
+              rule: self.kvTransfer.connector != 'upstream' || self.prefill.tensorParallel < 1 || self.decode.tensorParallel
+                < 1 || self.prefill.tensorParallel % self.decode.tensorParallel == 0 || self.decode.tensorParallel
+                % self.prefill.tensorParallel == 0
+            - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A2' ||
+                self.router.split == 'never' || self.prefill.nodes < 1 || self.prefill.tensorParallel * self.prefill.dataParallel
+                <= 8 * self.prefill.nodes
+              message: 'each prefill pod would need more than the 8 NPUs of an A2 node: raise prefill.nodes, or
+                set ascend.generation or accelerator to what the nodes have'
+            - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A3' ||
+                self.router.split == 'never' || self.prefill.nodes < 1 || self.prefill.tensorParallel * self.prefill.dataParallel
+                <= 16 * self.prefill.nodes
+              message: 'each prefill pod would need more than the 16 NPUs of an A3 node: raise prefill.nodes, or
+                set ascend.generation or accelerator to what the nodes have'
+            - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A2' ||
+                self.decode.nodes < 1 || self.decode.tensorParallel * self.decode.dataParallel <= 8 * self.decode.nodes
+              message: 'each decode pod would need more than the 8 NPUs of an A2 node: raise decode.nodes, or set
+                ascend.generation or accelerator to what the nodes have'
+            - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A3' ||
+                self.decode.nodes < 1 || self.decode.tensorParallel * self.decode.dataParallel <= 16 * self.decode.nodes
+              message: 'each decode pod would need more than the 16 NPUs of an A3 node: raise decode.nodes, or set
+                ascend.generation or accelerator to what the nodes have'
+            - rule: self.kvTransfer.connector != 'upstream' || (has(self.accelerator) && self.accelerator != 'ascend')
+                || (self.kvTransfer.transport != 'tcp' && self.prefill.tensorParallel >= self.decode.tensorParallel)
+              message: on Ascend, the upstream connector has no tcp transport, and needs prefill.tensorParallel
+                to be at least decode.tensorParallel
             properties:
               model:
                 description: A Hugging Face model id, or a folder. With weights on a volume, only the model's name.
@@ -86,7 +120,7 @@ spec:
               prefill:
                 description: The engines that compute prompts.
                 type: object
-                x-kubernetes-validations: &id001
+                x-kubernetes-validations:
                 - message: dataParallel must be a multiple of nodes, or nodes a multiple of dataParallel
                   rule: self.nodes < 1 || self.dataParallel < 1 || self.dataParallel % self.nodes == 0 || self.nodes
                     % self.dataParallel == 0
@@ -390,6 +424,38 @@ spec:
                     x-kubernetes-validations: &id003
                     - message: the first item follows no flag; start with a vLLM flag, such as --max-model-len
                       rule: size(self) == 0 || (type(self[0]) in [string] && self[0].startsWith('-'))
+                  extraConnectors:
+                    description: vLLM connectors, such as a KV pool, to run after the hand-over's.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - name
+                      properties:
+                        name:
+                          description: vLLM's kv_connector, such as AscendStoreConnector.
+                          type: string
+                          maxLength: 256
+                          x-kubernetes-validations: &id001
+                          - message: is no Python name; check its spelling
+                            rule: self.matches(r'^([A-Za-z_][A-Za-z0-9_.]*)$')
+                        module:
+                          description: Its kv_connector_module_path, if the engine does not know it by name.
+                          type: string
+                          maxLength: 256
+                          x-kubernetes-validations: *id001
+                        kvRole:
+                          description: Left out, kv_producer on prefill and kv_consumer on decode.
+                          type: string
+                          enum:
+                          - kv_producer
+                          - kv_consumer
+                          - kv_both
+                        config:
+                          description: Its kv_connector_extra_config.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 8
                   env:
                     description: Variables that override the shared ones.
                     type: array
@@ -497,7 +563,16 @@ spec:
               decode:
                 description: The engines that generate tokens.
                 type: object
-                x-kubernetes-validations: *id001
+                x-kubernetes-validations:
+                - message: dataParallel must be a multiple of nodes, or nodes a multiple of dataParallel
+                  rule: self.nodes < 1 || self.dataParallel < 1 || self.dataParallel % self.nodes == 0 || self.nodes
+                    % self.dataParallel == 0
+                - message: tensorParallel x dataParallel must be a multiple of nodes
+                  rule: self.nodes < 1 || self.tensorParallel * self.dataParallel % self.nodes == 0
+                - message: maxSurge and maxUnavailable cannot both be 0, unless strategy is Recreate
+                  rule: self.strategy == 'Recreate' || self.maxSurge != 0 || self.maxUnavailable != 0
+                - message: kvScales needs kvCache c8
+                  rule: '!has(self.kvScales) || self.kvCache == ''c8'''
                 default:
                   replicas: 1
                   tensorParallel: 1
@@ -558,6 +633,36 @@ spec:
                       - type: string
                     maxItems: 512
                     x-kubernetes-validations: *id003
+                  extraConnectors:
+                    description: vLLM connectors, such as a KV pool, to run after the hand-over's.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - name
+                      properties:
+                        name:
+                          description: vLLM's kv_connector, such as AscendStoreConnector.
+                          type: string
+                          maxLength: 256
+                          x-kubernetes-validations: *id001
+                        module:
+                          description: Its kv_connector_module_path, if the engine does not know it by name.
+                          type: string
+                          maxLength: 256
+                          x-kubernetes-validations: *id001
+                        kvRole:
+                          description: Left out, kv_producer on prefill and kv_consumer on decode.
+                          type: string
+                          enum:
+                          - kv_producer
+                          - kv_consumer
+                          - kv_both
+                        config:
+                          description: Its kv_connector_extra_config.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 8
                   env:
                     description: Variables that override the shared ones.
                     type: array
@@ -652,18 +757,61 @@ spec:
                     minimum: 0
                     default: 0
                   kvCache:
-                    description: How decode stores its cache.
+                    description: 'How decode stores its cache: as the checkpoint asks, or as int8 under static scales.'
                     type: string
                     enum:
                     - auto
+                    - c8
                     default: auto
+                  kvScales:
+                    description: The scales for c8. Left out, the checkpoint's own.
+                    type: object
+                    required:
+                    - path
+                    x-kubernetes-validations:
+                    - message: set persistentVolumeClaim or hostPath, not both
+                      rule: '!has(self.persistentVolumeClaim) || !has(self.hostPath)'
+                    - message: within persistentVolumeClaim or hostPath, path must be a relative path without `..`
+                      rule: '!has(self.persistentVolumeClaim) && !has(self.hostPath) || !self.path.startsWith(''/'')
+                        && !(''/'' + self.path + ''/'').contains(''/../'')'
+                    properties:
+                      path:
+                        description: 'The file that `kvbaton calibrate` wrote: within the claim or the host path,
+                          or with neither, as the engine sees it.'
+                        type: string
+                        maxLength: 4096
+                        x-kubernetes-validations:
+                        - message: names no file
+                          rule: self.matches(r'^([^\x00]+)$')
+                      persistentVolumeClaim:
+                        description: A claim that holds the file. It is mounted read-only.
+                        type: string
+                        maxLength: 253
+                        x-kubernetes-validations: &id008
+                        - message: is no Kubernetes name; use small letters and digits, with - or . between them
+                          rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                      hostPath:
+                        description: A folder on every node that holds the file. It is mounted read-only.
+                        type: string
+                        maxLength: 4096
+                        x-kubernetes-validations: &id009
+                        - message: must start with /
+                          rule: self.matches(r'^(/[^\x00]*)$')
               kvTransfer:
                 description: The hand-over between the two.
                 type: object
                 default:
+                  connector: kvbaton
                   codec: c8
                   transport: auto
                 properties:
+                  connector:
+                    description: Whose code moves the cache. upstream is the engine's own, which ignores codec.
+                    type: string
+                    enum:
+                    - kvbaton
+                    - upstream
+                    default: kvbaton
                   codec:
                     description: 'How the cache travels: as int8, or bit for bit.'
                     type: string
@@ -834,9 +982,7 @@ spec:
                       description: The name of a Secret in the resource's namespace.
                       type: string
                       maxLength: 253
-                      x-kubernetes-validations: &id008
-                      - message: is no Kubernetes name; use small letters and digits, with - or . between them
-                        rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                      x-kubernetes-validations: *id008
                 maxItems: 16
               weights:
                 description: Where the model's files come from. Left out, the model hub.
@@ -863,7 +1009,7 @@ spec:
                         description: The key within the Secret.
                         type: string
                         maxLength: 253
-                        x-kubernetes-validations: &id009
+                        x-kubernetes-validations: &id010
                         - message: is no key of a Secret; use letters, digits, -, _ and .
                           rule: self.matches(r'^([-._a-zA-Z0-9]+)$')
                   persistentVolumeClaim:
@@ -875,9 +1021,7 @@ spec:
                     description: A folder on every node that holds the model's files. It is mounted read-only.
                     type: string
                     maxLength: 4096
-                    x-kubernetes-validations:
-                    - message: must start with /
-                      rule: self.matches(r'^(/[^\x00]*)$')
+                    x-kubernetes-validations: *id009
                   subPath:
                     description: The model's folder within the claim or the host path.
                     type: string
@@ -901,7 +1045,7 @@ spec:
                     description: The key within the Secret.
                     type: string
                     maxLength: 253
-                    x-kubernetes-validations: *id009
+                    x-kubernetes-validations: *id010
               sharedMemory:
                 description: The limit of each engine pod's /dev/shm.
                 maxLength: 32
@@ -1011,25 +1155,6 @@ spec:
                 additionalProperties:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
-            x-kubernetes-validations:
-            - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A2' ||
-                self.router.split == 'never' || self.prefill.nodes < 1 || self.prefill.tensorParallel * self.prefill.dataParallel
-                <= 8 * self.prefill.nodes
-              message: 'each prefill pod would need more than the 8 NPUs of an A2 node: raise prefill.nodes, or
-                set ascend.generation or accelerator to what the nodes have'
-            - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A3' ||
-                self.router.split == 'never' || self.prefill.nodes < 1 || self.prefill.tensorParallel * self.prefill.dataParallel
-                <= 16 * self.prefill.nodes
-              message: 'each prefill pod would need more than the 16 NPUs of an A3 node: raise prefill.nodes, or
-                set ascend.generation or accelerator to what the nodes have'
-            - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A2' ||
-                self.decode.nodes < 1 || self.decode.tensorParallel * self.decode.dataParallel <= 8 * self.decode.nodes
-              message: 'each decode pod would need more than the 8 NPUs of an A2 node: raise decode.nodes, or set
-                ascend.generation or accelerator to what the nodes have'
-            - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A3' ||
-                self.decode.nodes < 1 || self.decode.tensorParallel * self.decode.dataParallel <= 16 * self.decode.nodes
-              message: 'each decode pod would need more than the 16 NPUs of an A3 node: raise decode.nodes, or set
-                ascend.generation or accelerator to what the nodes have'
             description: What to serve, and on what.
           status:
             type: object

@@ -9,7 +9,10 @@ from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import API_KEY_VARIABLE
 
 CODEC_HELP = "How the cache travels: c8 is int8 and lossy, none is bit for bit."
+CONNECTOR_HELP = "Whose code moves the cache: upstream is the engine's own Mooncake connector."
 SPLIT_HELP = "With never, decode engines run whole requests."
+KV_CACHE_HELP = "With c8, decode keeps its cache as int8, which holds twice as much as 16 bits."
+KV_SCALES_HELP = "From `kvbaton calibrate`. It implies --decode-kv-cache c8."
 
 Words = Annotated[
     list[str] | None,
@@ -30,6 +33,12 @@ ApiKey = Annotated[
     str | None,
     Option(envvar=[API_KEY_VARIABLE, "VLLM_API_KEY"], metavar="KEY", help="The key that clients must send."),
 ]
+
+
+def cache_fields(kv_cache: str | None, kv_scales: str | None) -> dict[str, object]:
+    if kv_scales is None:
+        return {"decode.kvCache": kv_cache}
+    return {"decode.kvScales": {"path": kv_scales}, "decode.kvCache": kv_cache or "c8"}
 
 
 def check_key(key: str | None) -> None:

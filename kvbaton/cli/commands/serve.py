@@ -5,10 +5,23 @@ from typing import Annotated
 from typer import Option
 
 from kvbaton.cli.addresses import LOOPBACK
-from kvbaton.cli.commands.options import CODEC_HELP, SPLIT_HELP, ApiKey, File, Host, Port, Words, check_key
+from kvbaton.cli.commands.options import (
+    CODEC_HELP,
+    CONNECTOR_HELP,
+    KV_CACHE_HELP,
+    KV_SCALES_HELP,
+    SPLIT_HELP,
+    ApiKey,
+    File,
+    Host,
+    Port,
+    Words,
+    cache_fields,
+    check_key,
+)
 from kvbaton.cli.description import described
 from kvbaton.protocol.transfer import Codec
-from kvbaton.spec.deployment import Split
+from kvbaton.spec.deployment import Connector, KvCache, Split
 
 
 def serve(
@@ -21,6 +34,12 @@ def serve(
     ] = None,
     decode_tp: Annotated[int | None, Option(metavar="T", help="Decode's TP size.", show_default="1")] = None,
     codec: Annotated[Codec | None, Option(help=CODEC_HELP, show_default="c8")] = None,
+    connector: Annotated[Connector | None, Option(help=CONNECTOR_HELP, show_default="kvbaton")] = None,
+    decode_kv_cache: Annotated[KvCache | None, Option(help=KV_CACHE_HELP, show_default="auto")] = None,
+    decode_kv_scales: Annotated[
+        str | None,
+        Option(metavar="FILE", help=KV_SCALES_HELP, show_default="the checkpoint's, or calibrated once"),
+    ] = None,
     split: Annotated[Split | None, Option(help=SPLIT_HELP, show_default="always")] = None,
     api_key: ApiKey = None,
     host: Host = LOOPBACK,
@@ -36,7 +55,9 @@ def serve(
         "prefill.tensorParallel": prefill_tp,
         "decode.tensorParallel": decode_tp,
         "kvTransfer.codec": codec,
+        "kvTransfer.connector": connector,
         "router.split": split,
+        **cache_fields(decode_kv_cache, decode_kv_scales),
     }
     spec = described(file, words or [], fields)
     check_key(api_key)

@@ -1,6 +1,7 @@
 """`kvbaton prefill` and `kvbaton decode`."""
 
 import ipaddress
+import json
 import os
 import re
 from typing import Annotated
@@ -10,12 +11,20 @@ from typer import Option
 
 from kvbaton.cli import local
 from kvbaton.cli.addresses import LOOPBACK
-from kvbaton.cli.commands.options import File, Port, Words
+from kvbaton.cli.commands.options import (
+    CONNECTOR_HELP,
+    KV_CACHE_HELP,
+    KV_SCALES_HELP,
+    File,
+    Port,
+    Words,
+    cache_fields,
+)
 from kvbaton.cli.description import described
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import ENGINE_PORTS
-from kvbaton.protocol.descriptor import Role
-from kvbaton.spec.deployment import Accelerator, Executor, Transport
+from kvbaton.protocol.descriptor import Role, peer_of
+from kvbaton.spec.deployment import Accelerator, Connector, Executor, KvCache, Transport
 
 _GROUP = "An engine on several nodes"
 _SUPERVISED = "Under Kubernetes or another supervisor"
@@ -43,6 +52,24 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
         ] = None,
         transport: Annotated[
             Transport | None, Option(help="What Mooncake uses.", show_default="auto")
+        ] = None,
+        connector: Annotated[Connector | None, Option(help=CONNECTOR_HELP, show_default="kvbaton")] = None,
+        peer_tp: Annotated[
+            int | None,
+            Option(metavar="T", help="The other role's TP size, for upstream on Ascend.", show_default="1"),
+        ] = None,
+        extra_connector: Annotated[
+            list[str] | None,
+            Option(metavar="JSON", help="One of the role's extraConnectors, such as a KV pool. May repeat."),
+        ] = None,
+        decode_kv_cache: Annotated[
+            KvCache | None, Option(help=KV_CACHE_HELP, show_default="auto", hidden=role != "decode")
+        ] = None,
+        decode_kv_scales: Annotated[
+            str | None,
+            Option(
+                metavar="FILE", help=KV_SCALES_HELP, show_default="the checkpoint's", hidden=role != "decode"
+            ),
         ] = None,
         host: Annotated[
             str, Option(help="The address to listen on. With 0.0.0.0, give --interface or set VLLM_HOST_IP.")
@@ -93,7 +120,15 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
             f"{role}.executor": executor,
             "accelerator": accelerator,
             "kvTransfer.transport": transport,
+            "kvTransfer.connector": connector,
+            f"{peer_of(role)}.tensorParallel": peer_tp,
+            f"{role}.extraConnectors": [*map(_parsed, extra_connector)] if extra_connector else None,
+            **cache_fields(decode_kv_cache, decode_kv_scales),
         }
+        if role != "decode" and (decode_kv_cache or decode_kv_scales):
+            raise KvbatonError(
+                "prefill learns of decode's cache from decode: give that flag to `kvbaton decode`"
+            )
         spec = described(file, words or [], fields)
         os.environ.update(local.environment(spec, role))
         spec = local.without_cluster(spec)
@@ -108,6 +143,14 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
         run_worker(
             spec, role, Seat(host, port, control_port, interface, node_rank, leader or "", drain_seconds)
         )
+
+
+def _parsed(connector: str) -> object:
+    try:
+        return json.loads(connector)
+    except (ValueError, RecursionError):
+        example = '{"name": "AscendStoreConnector", "config": {}}'
+        raise KvbatonError(f"--extra-connector is {connector!r:.80}: give JSON such as {example}") from None
 
 
 def _check_place(nodes: int, rank: int, leader: str | None) -> None:
