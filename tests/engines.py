@@ -40,6 +40,7 @@ class Wanted:
     tp: int = 1
     model: str = "six-heads"
     args: tuple[str, ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
     connector: str = "kvbaton"
     fields: str = "{}"  # further ones of the role's, as JSON
 
@@ -111,7 +112,7 @@ class Engine:
         if wanted.role == "plain":
             for flag in ("--kv-transfer-config", "--middleware"):
                 del argv[argv.index(flag) : argv.index(flag) + 2]
-        env |= {routes.SECRET_VARIABLE: SECRET.decode(), "VLLM_SERVER_DEV_MODE": "1"}
+        env |= {routes.SECRET_VARIABLE: SECRET.decode(), "VLLM_SERVER_DEV_MODE": "1", **dict(wanted.env)}
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 argv, env=env, stdout=output, stderr=output, cwd=Path(__file__).parents[1], process_group=0

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from kvbaton.protocol import resume
 from kvbaton.router.errors import ApiError
 
 MAX_BYTES = 32 * 2**20
@@ -13,7 +14,7 @@ MAX_DEPTH = 128
 # The members of a JSON object, in order and unparsed, so that no number is rounded on its way through.
 Fields = dict[str, msgspec.Raw]
 
-_TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
+_TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params", resume.FIELD)
 _SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 

@@ -1,14 +1,16 @@
 """Gets a request its answer: by a hand-over, by a second one, or whole on one engine.
 
-Engines never recover by themselves, so every retry is here. All happen before the client has seen a byte.
+Engines never recover by themselves, so every retry is here, before the answer's first token. One that is cut
+short later comes back through `resume.py`.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from kvbaton.protocol import resume
 from kvbaton.router import legs, rewrite
 from kvbaton.router.body import field as field_of
 from kvbaton.router.errors import ApiError, UnreachableError, WorkerError
@@ -26,10 +28,9 @@ WHOLE_ATTEMPTS = 2
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """What the client gets: an answer, and for a stream, what each further chunk passes through."""
-
     answer: Answer
-    edit: Callable[[bytes], bytes] = bytes
+    worker: Worker  # whose answer it is
+    prefill: Answer | None = None  # if there was a hand-over
 
 
 @dataclass(slots=True)
@@ -38,8 +39,10 @@ class _Attempts:
 
     request: legs.Request
     scope: ExitStack
+    began: Worker | None  # made the tokens that the request goes on from
     suspects: list[str] = field(default_factory=list)
     cause: str | None = None
+    substitute: Worker | None = None  # took the place of the last pair's decode worker
     model: str = ""  # the served name of the workers that were tried last
     not_found: tuple[str, ...] = ()  # served names whose workers answered 404
 
@@ -52,12 +55,17 @@ class Dispatcher:
     metrics: Metrics
     splits: bool
 
-    def can_serve(self) -> bool:
-        return self._suffice(self.fleet.snapshot())
+    def can_serve(self, began: Worker | None = None) -> bool:
+        return self._suffice(self._peers(began))
 
-    async def dispatch(self, request: legs.Request, scope: ExitStack) -> Reply:
-        """`scope` holds the serving worker's load and connection until the caller has relayed the reply."""
-        attempts = _Attempts(request, scope)
+    async def dispatch(
+        self, request: legs.Request, scope: ExitStack, avoid: Sequence[str] = (), began: Worker | None = None
+    ) -> Reply:
+        """`scope` holds the serving worker's load and connection until the caller has relayed the reply.
+
+        The workers to `avoid` come last. An answer that `began` on a worker stays with that worker's weights.
+        """
+        attempts = _Attempts(request, scope, began, list(avoid))
         while (reply := await self._serve(attempts)).answer.status == 404:
             # An alias or an adapter is in no descriptor. While a model changes, the other one may have it.
             attempts.not_found += (attempts.model,)
@@ -74,7 +82,7 @@ class Dispatcher:
             return await self._fall_back(attempts, "unsplittable", f"one hand-over cannot serve its `{name}`")
         left, substitute = HANDOVER_ATTEMPTS, partial(self._substitute, attempts)
         while left and (pair := place_pair(self._candidates(attempts), attempts.suspects)):
-            attempts.model = pair.decode.model
+            attempts.model, attempts.substitute = pair.decode.model, None
             try:
                 handover = await self.handovers.attempt(pair, request, attempts.scope, substitute=substitute)
             except HandoverError as error:
@@ -82,7 +90,7 @@ class Dispatcher:
             except LegRefusedError as refusal:
                 return await self._refused(attempts, refusal)
             else:
-                return _as_from_one_engine(handover.prefill, handover.decode)
+                return Reply(handover.decode, attempts.substitute or pair.decode, handover.prefill)
         if attempts.cause:
             return await self._fall_back(attempts, "failed", attempts.cause)
         return await self._fall_back(attempts, "no_pair", self.fleet.why_no_pair())
@@ -91,6 +99,7 @@ class Dispatcher:
         """For a decode worker that left rotation during prefill, and so may exit at any moment."""
         workers = self._candidates(attempts)
         if other := place_decode(workers, pair.prefill, attempts.suspects):
+            attempts.substitute = other
             return other
         if place_pair(workers) is None:
             return pair.decode  # it serves for a while yet, and there is no other
@@ -101,10 +110,10 @@ class Dispatcher:
         """A 400 describes the body that was sent, and a leg is not the client's body. So ask about that."""
         answer = refusal.answer
         if answer.stream:
-            return Reply(answer)
+            return Reply(answer, refusal.worker)
         worker = self._place_whole(self._candidates(attempts))
         if answer.status != 400 or worker is None:
-            return Reply(replace(answer, body=rewrite.refusal(answer.status, answer.body)))
+            return Reply(replace(answer, body=rewrite.refusal(answer.status, answer.body)), refusal.worker)
         attempts.scope.close()
         why = f"{refusal.worker.id} refused its leg"
         reply = await self._whole(attempts, why, worker)
@@ -119,10 +128,14 @@ class Dispatcher:
 
     async def _whole(self, attempts: _Attempts, why: str, worker: Worker | None = None) -> Reply:
         request, scope = attempts.request, attempts.scope
-        body, error_answer, left = legs.whole(request), None, WHOLE_ATTEMPTS
+        if attempts.began is None:
+            # Such a worker computes a preempted request again by itself, and its errors quote the body.
+            fields = {name: value for name, value in request.fields.items() if name != resume.FIELD}
+            request = replace(request, fields=fields)
+        body, error_reply, left = legs.whole(request), None, WHOLE_ATTEMPTS
         while left:
             if (worker := worker or self._place_whole(self._candidates(attempts), attempts.suspects)) is None:
-                message = f"No ready worker can run this request whole, and {why}."
+                message = f"No ready worker can run this request whole, and {why}.{self._unable(attempts)}"
                 raise ApiError(502 if attempts.cause else 503, message)
             attempts.model, unreachable = worker.model, False
             scope.enter_context(self.fleet.loading(worker))
@@ -132,17 +145,31 @@ class Dispatcher:
                 cause, unreachable = str(error), isinstance(error, UnreachableError)
             else:
                 if answer.code < 500:
-                    return Reply(answer)
-                cause, error_answer = described(worker, answer), answer
+                    return Reply(answer, worker)
+                cause, error_reply = described(worker, answer), Reply(answer, worker)
             left -= self._failed(attempts, "whole", cause, [worker], unreachable)
             worker = None
-        if error_answer:
-            return Reply(error_answer)  # what one vLLM says to this very request
+        if error_reply:
+            return error_reply  # what one vLLM says to this very request
         raise ApiError(502, f"The request ran whole because {why}, and then {attempts.cause}.")
+
+    def _unable(self, attempts: _Attempts) -> str:
+        """A sentence on the ready workers that cannot run a request whole, if there are any."""
+        lacks = {"decode": "cannot prefill", "prefill": "cannot decode"}
+        unable = {w.descriptor.role: w for w in self._candidates(attempts) if not w.descriptor.runs_whole}
+        said = " and ".join(f"{worker.id} {lacks[role]}" for role, worker in unable.items())
+        return said and f" With their engines' settings, {said}."
+
+    def _peers(self, began: Worker | None) -> list[Worker]:
+        workers = self.fleet.snapshot()
+        if began is None:
+            return workers
+        weights = began.descriptor.compatibility.weights
+        return [w for w in workers if (w.model, w.descriptor.compatibility.weights) == (began.model, weights)]
 
     def _candidates(self, attempts: _Attempts) -> list[Worker]:
         """The workers in rotation. Where they serve several models, those of the one that is asked for."""
-        workers = self.fleet.snapshot()
+        workers = self._peers(attempts.began)
         if attempts.not_found:
             workers = [worker for worker in workers if worker.model not in attempts.not_found]
         name = field_of(attempts.request.fields, "model")
@@ -178,10 +205,3 @@ class Dispatcher:
         self.metrics.fallback(reason)
         level = logging.INFO if reason == "unsplittable" else logging.WARNING
         log.log(level, "A request runs whole on one engine, because %s", why)
-
-
-def _as_from_one_engine(prefill: Answer, decode: Answer) -> Reply:
-    details = rewrite.details_of(prefill.body)
-    if decode.stream is None:
-        return Reply(replace(decode, body=rewrite.completion(decode.body, details)))
-    return Reply(decode, lambda chunk: rewrite.stream(chunk, details))

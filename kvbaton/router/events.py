@@ -1,13 +1,17 @@
 """Server-sent events as vLLM writes them: `data: JSON`, or a comment, and then a blank line."""
 
+import re
 from typing import Any
 
 import msgspec
+
+from kvbaton.protocol.resume import MARK
 
 END = b"\n\n"
 DATA = b"data: "
 DONE = b"data: [DONE]\n\n"
 ERROR = b'data: {"error"'  # a quote inside a JSON string is escaped, so generated text cannot match
+_MARKS = re.compile(re.escape(MARK) + rb"(.*)")  # nor can it hold a line break
 
 
 class Splitter:
@@ -30,18 +34,27 @@ def event(payload: bytes) -> bytes:
     return DATA + payload + END
 
 
+def unmarked(events: bytes) -> tuple[bytes, bytes | None]:
+    """The events without a worker's marks, and those marks joined; None if there are none."""
+    parts = _MARKS.split(events)
+    return b"".join(parts[::2]), b"".join(parts[1::2]) if len(parts) > 1 else None
+
+
 def first_result(events: bytes) -> bytes | None:
     """The payload of the first event that shows whether generation began.
 
-    Comments do not, and nor does chat's opening role chunk, which vLLM sends even before an error.
+    Comments do not, and nor does chat's opening role chunk, which vLLM sends even before an error. Nor does
+    usage, which is all that it says of a request that was preempted before its first token.
     """
     for text in events.split(END):
-        if text.startswith(DATA) and not _only_names_role(payload := text.removeprefix(DATA)):
+        if text.startswith(DATA) and not _says_nothing(payload := text.removeprefix(DATA)):
             return payload
     return None
 
 
-def _only_names_role(payload: bytes) -> bool:
+def _says_nothing(payload: bytes) -> bool:
+    if b'"choices":[]' in payload:
+        return True
     if b'"role"' not in payload:
         return False
     try:

@@ -13,11 +13,13 @@ from kvbaton.router.fleet import Fleet
 Outcome = Literal["served", "refused", "failed", "cancelled"]
 Stage = Literal["prefill", "transfer", "decode", "whole", "stream"]
 Reason = Literal["unsplittable", "no_pair", "failed", "leg_refused"]
+Recovery = Literal["resumed", "restarted", "failed"]
 
 _COUNTERS = {
     "requests": ("outcome", get_args(Outcome), "Completion requests, by how they ended."),
     "failures": ("stage", get_args(Stage), "Attempts that failed, whether or not a retry succeeded."),
     "fallbacks": ("reason", get_args(Reason), "Requests that were to be split, and ran on one engine."),
+    "preemptions": ("outcome", get_args(Recovery), "Answers that decode gave back for want of room."),
 }
 
 
@@ -36,6 +38,9 @@ class Metrics(Collector):
 
     def fallback(self, reason: Reason) -> None:
         self._counts["fallbacks", self._fleet.model_name, reason] += 1
+
+    def preemption(self, outcome: Recovery) -> None:
+        self._counts["preemptions", self._fleet.model_name, outcome] += 1
 
     def collect(self) -> Iterator[Metric]:
         current = self._fleet.model_name

@@ -12,11 +12,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from kvbaton.router import body, events
-from kvbaton.router.dispatch import Dispatcher, Reply
+from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.errors import ApiError, error_json
 from kvbaton.router.legs import Request
 from kvbaton.router.metrics import Metrics, Outcome
-from kvbaton.router.upstream import Stream
+from kvbaton.router.resume import Generation
+from kvbaton.router.upstream import Answer
 
 log = logging.getLogger(__name__)
 
@@ -81,10 +82,10 @@ class Relay:
         watcher = asyncio.create_task(_cancel_on_disconnect(receive, asyncio.current_task()))
         try:
             with ExitStack() as scope:
-                reply = await self._dispatcher.dispatch(request, scope)
-                answer = reply.answer
+                generation = Generation(self._dispatcher, request, scope)
+                answer = await generation.begin()
                 if answer.stream:
-                    await self._stream(reply, answer.stream)
+                    await self._stream(answer, generation)
                     return
             self._end(_outcome(answer.code))
             await respond(self._send, answer.status, answer.headers, answer.body)
@@ -95,19 +96,23 @@ class Relay:
         finally:
             watcher.cancel()
 
-    async def _stream(self, reply: Reply, stream: Stream) -> None:
-        send, edit, chunk = self._send, reply.edit, reply.answer.body
-        await send({"type": "http.response.start", "status": 200, "headers": reply.answer.headers})
+    async def _stream(self, answer: Answer, generation: Generation) -> None:
+        send, chunk = self._send, answer.body
+        await send({"type": "http.response.start", "status": 200, "headers": answer.headers})
         self._streaming = True
-        if reply.answer.code != 200:
+        if answer.code != 200:
             self._end("refused")
         while chunk:
             if events.ERROR in chunk:
                 self._break("an engine sent an error event")
             if chunk.endswith(events.DONE):
                 self._end("served")
-            await send({"type": "http.response.body", "body": edit(chunk), "more_body": True})
-            chunk = await stream.read()
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            try:
+                chunk = await generation.read()
+            except ApiError as error:
+                self._break(str(error))
+                raise
         if self._outcome is None:
             self._break("its engine went away")
             raise ApiError(502, "The engine stopped answering before the end of the stream.")

@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
+from kvbaton.protocol import resume
 from kvbaton.router import events
-from kvbaton.router.body import field, raw, split_object
+from kvbaton.router.body import Fields, field, raw, split_object
 from kvbaton.router.errors import error_json
 
 # `usage.prompt_tokens_details`; None from an engine that does not report them.
@@ -45,11 +46,32 @@ def stream(chunk: bytes, prefill: Details) -> bytes:
     )
 
 
+def identity(opening: bytes) -> Fields:
+    """What all events of a stream share, and another engine would choose anew."""
+    for text in opening.split(events.END):
+        if text.startswith(events.DATA):
+            fields = split_object(text.removeprefix(events.DATA))
+            return {name: fields[name] for name in ("id", "created") if name in fields}
+    return {}
+
+
+def continuation(chunk: bytes, identity: Fields) -> bytes:
+    """Whole events of a resumed answer, as part of the stream that it goes on with."""
+
+    def adopted(text: bytes) -> bytes:
+        if not text.startswith(events.DATA + b"{") or text.startswith(events.ERROR):
+            return text
+        return events.DATA + msgspec.json.encode(split_object(text.removeprefix(events.DATA)) | identity)
+
+    return events.END.join(map(adopted, chunk.split(events.END)))
+
+
 def refusal(status: int, document: bytes) -> bytes:
     """A leg's 4xx. An echo of the input is cut where our parameters begin; they come last in each leg."""
-    if _PARAMS.encode() not in document:
+    if _PARAMS.encode() not in document and resume.FIELD.encode() not in document:
         return document
-    return error_json(status, error_message(document).partition(_PARAMS)[0].rstrip("'\", ") + "...")
+    theirs = error_message(document).partition(_PARAMS)[0].partition(resume.FIELD)[0]
+    return error_json(status, theirs.rstrip("'\", ") + "...")
 
 
 def error_message(document: bytes) -> str:

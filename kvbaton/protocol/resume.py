@@ -1,0 +1,28 @@
+"""How a router and a worker carry an answer over from one engine to the next.
+
+The router adds `FIELD` to the client's body. The worker then follows each event with a *mark*: a comment line
+with the tokens that led to it. The router takes the marks off, and sends them back when it asks again.
+"""
+
+from typing import Annotated
+
+import msgspec
+
+FIELD = "kvbaton_resume"
+
+# vllm-ascend's `stop_reason` for a preempted request that its engine cannot compute again.
+RECOMPUTED = "recomputed"
+
+# Followed by steps, each a JSON list and a comma, or by `OBSTACLE` and what rules out an exact resume.
+MARK = b"\n:kvbaton "
+OBSTACLE = b"!"
+
+# The tokens of one engine output. What a parser has said can depend on how they were grouped.
+Step = Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=1)]
+
+
+class Resume(msgspec.Struct, frozen=True):
+    """The value of `FIELD`. A worker that is preempted answers it with a stream, whatever was asked for."""
+
+    steps: list[Step]  # generated so far; the answer goes on after them
+    stop_reason: str = RECOMPUTED  # for a preemption: another word, if the client stops at this one
