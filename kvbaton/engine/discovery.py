@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs
-
 from kvbaton.engine.platforms.base import Found, Layer, Platform, cannot_carry
 from kvbaton.engine.proof import prove_layout
+from kvbaton.engine.versions import FULL, MLA, cache_layers
 from kvbaton.errors import KvbatonError
 from kvbaton.kernels.wire import DTYPES, Scales
 from kvbaton.kv_transfer.planes import Plane, Shard, heads_of_rank
@@ -20,14 +19,18 @@ def check_supported(platform: Platform, cache_config: Any) -> None:
             raise KvbatonError(
                 f"{name}_parallel_size is {size}, but kvbaton supports only tensor and data parallelism"
             )
-    platform.check(_specs(cache_config))
+    layers = cache_layers(cache_config)
+    for name, layer in layers.items():
+        if layer.kind not in (FULL, MLA):
+            raise cannot_carry(name, layer.kind)
+    platform.check({name: layer.spec for name, layer in layers.items()})
     if (groups := len(cache_config.kv_cache_groups)) != 1:
         raise KvbatonError(f"the model has {groups} cache groups, but kvbaton can carry only one")
 
 
 def discover(platform: Platform, cache_config: Any, caches: Mapping[str, Any], rank: int) -> Cache:
     """Planes come in the model's own order of layers."""
-    config, specs = platform.config, _specs(cache_config)
+    config, stated = platform.config, cache_layers(cache_config)
     ranks = config.parallel_config.tensor_parallel_size
     layers: dict[str, Layer] = {}
     planes: list[Plane] = []
@@ -37,7 +40,7 @@ def discover(platform: Platform, cache_config: Any, caches: Mapping[str, Any], r
             continue
         if getattr(module, "kv_sharing_target_layer_name", None):
             raise cannot_carry(name, "KV shared between layers")
-        layers[name] = Layer(name, module, specs[name], caches[name])
+        layers[name] = Layer(name, module, stated[name].spec, caches[name])
         for one in platform.planes(layers[name]):
             planes.append(_plane(platform, layers[name], one, len(heads_of_rank(one.heads, rank, ranks))))
             found.append(one)
@@ -65,12 +68,3 @@ def _plane(platform: Platform, layer: Layer, found: Found, heads: int) -> Plane:
     if plane.is_static and found.inverse is None:
         raise KvbatonError(f"{what} is int8, but has no static scales: write them with kvbaton calibrate")
     return plane
-
-
-def _specs(cache_config: Any) -> dict[str, Any]:
-    specs: dict[str, Any] = {}
-    for group in cache_config.kv_cache_groups:
-        spec = group.kv_cache_spec
-        uniform = isinstance(spec, UniformTypeKVCacheSpecs)
-        specs |= spec.kv_cache_specs if uniform else dict.fromkeys(group.layer_names, spec)
-    return specs

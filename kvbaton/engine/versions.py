@@ -27,7 +27,7 @@ _KINDS = {
     "CrossAttention": "cross-attention",
     "HiddenState": "hidden states",
 }
-_FULL_SPECS = ("FullAttentionSpec", "AttentionSpec")
+_FULL_SPECS, _FULL_MANAGER = ("FullAttentionSpec", "AttentionSpec"), "FullAttentionManager"
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,18 @@ def cache_layers(cache_config: Any) -> dict[str, CacheLayer]:
         if specs is None:
             shared = group.kv_cache_spec
             specs = getattr(shared, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, shared)
-        manager = group.manager_cls.__name__ if hasattr(group, "manager_cls") else "FullAttentionManager"
-        layers |= {name: CacheLayer(spec, _kind(spec, manager)) for name, spec in specs.items()}
+        manager = group.manager_cls.__name__ if hasattr(group, "manager_cls") else _FULL_MANAGER
+        layers |= {name: CacheLayer(spec, kind_of(spec, manager)) for name, spec in specs.items()}
     return layers
 
 
-def _kind(spec: Any, manager: str) -> str:
+def kind_of(spec: Any, manager: str = _FULL_MANAGER) -> str:
+    """See `CacheLayer`. In 0.35, a spec alone does not tell whether its attention is windowed."""
     name = type(spec).__name__
     for word, kind in _KINDS.items():
         if word in name or word in manager:
             return kind
-    if manager != "FullAttentionManager":
+    if manager != _FULL_MANAGER:
         return manager
     if getattr(spec, "sliding_window", None):
         return _KINDS["SlidingWindow"]

@@ -6,21 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 
+from kvbaton.engine.versions import FULL, MLA, kind_of
 from kvbaton.errors import KvbatonError
 from kvbaton.kernels.wire import FLOATS, Kernels, Pages
 from kvbaton.protocol.descriptor import Role
-
-# vLLM's class names, in the field's words. Any other class is refused under its own name.
-_KINDS = {
-    "MLAAttentionSpec": "multi-head latent attention (MLA)",
-    "SlidingWindowSpec": "sliding-window attention",
-    "ChunkedLocalAttentionSpec": "chunked local attention",
-    "MambaSpec": "recurrent state (Mamba, gated delta net or KDA)",
-    "CrossAttentionSpec": "cross-attention",
-    "HiddenStateCacheSpec": "hidden states",
-}
 
 
 @dataclass(frozen=True)
@@ -93,18 +83,12 @@ class Platform(ABC):
 
 def other_kind(spec: Any) -> str | None:
     """The kind of cache, if it is not that of dense or grouped-query attention."""
-    # The exact type, since vLLM's other kinds are mostly subclasses of this one.
-    name = type(spec).__name__
-    return None if type(spec) is FullAttentionSpec else _KINDS.get(name, name)
+    return None if (kind := kind_of(spec)) == FULL else kind
 
 
 def partial_attention(spec: Any) -> str | None:
     """The kind of attention, if a token does not attend to all before it and to no other."""
-    if spec.sliding_window:
-        return _KINDS["SlidingWindowSpec"]
-    if spec.attention_chunk_size:
-        return _KINDS["ChunkedLocalAttentionSpec"]
-    return "non-causal attention" if getattr(spec, "non_causal", False) else None
+    return None if (kind := kind_of(spec)) in (FULL, MLA) else kind
 
 
 def cannot_carry(layer: str, kind: str) -> KvbatonError:
