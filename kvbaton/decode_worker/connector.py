@@ -145,12 +145,8 @@ class DecodeConnector(Connector):
         """Loads begin here, before the forward pass, because `start_load_kv` may come after it."""
         super().bind_connector_metadata(connector_metadata)
         step = connector_metadata
-        if step.loads:
-            # A step that is still on the device may write to these blocks for their last owner.
-            self._rank.cache.kernels.fence()
+        self._rank.begin(step.loads)
         with self._rank.locked(wake=bool(step.refused or step.cancelled)) as receiver:
-            for load in step.loads:
-                receiver.begin(load, time.monotonic())
             for request_id, refusal in step.refused.items():
                 receiver.refuse(request_id, refusal)
             for refusal in step.cancelled:

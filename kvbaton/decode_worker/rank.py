@@ -1,17 +1,17 @@
 """The thread that reads and unpacks one decode rank's frames."""
 
 import time
+from collections.abc import Sequence
 from queue import SimpleQueue
 
 import torch
 
-from kvbaton.decode_worker.receiver import Ending, Read, Receiver
+from kvbaton.decode_worker.receiver import Ending, Load, Read, Receiver
+from kvbaton.kernels.wire import Fence
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
 from kvbaton.kv_transfer.node import TICK_SECONDS
-from kvbaton.kv_transfer.rank import Cache, Rank
-
-_POLL_SECONDS = 0.001  # Mooncake has no way to wake us when a read ends
+from kvbaton.kv_transfer.rank import POLL_SECONDS, Cache, Rank
 
 
 class DecodeRank(Rank[Receiver]):
@@ -22,18 +22,37 @@ class DecodeRank(Rank[Receiver]):
         super().__init__(receiver, cache, slots, host, transport)
         self.endings: SimpleQueue[Ending] = SimpleQueue()
         self._reads: dict[int, Read] = {}  # by Mooncake's handle
+        self._fences: dict[str, Fence] = {}  # by request, until its load has ended
+        self._ended: list[Ending] = []  # but not yet cleared, as their fences are not passed
+
+    def begin(self, loads: Sequence[Load]) -> None:
+        """For the engine's thread. A step that it has queued may still write these blocks for their last
+        owner, so the frames are fetched now, and unpacked when the device has run that step."""
+        if loads:
+            fence = self.cache.kernels.fence()
+            with self.locked() as receiver:
+                for load in loads:
+                    self._fences[load.request_id] = fence
+                    receiver.begin(load, time.monotonic())
 
     def work(self) -> float:
         self._start_reads()
         landed = self._finish_one_read()
         with self.locked() as receiver:
-            endings = receiver.take_endings()
+            endings, self._ended = self._ended + receiver.take_endings(), []
         for ending in endings:
+            if not self._may_write(ending.request_id):
+                self._ended.append(ending)
+                continue
+            self._fences.pop(ending.request_id, None)
             self.cache.kernels.unpack(ending.zeros, ending.blocks, torch.empty(0, dtype=torch.uint8))
             self.endings.put(ending)
         if landed:
             return 0.0
-        return _POLL_SECONDS if self._reads else TICK_SECONDS
+        return POLL_SECONDS if self._reads or self._ended else TICK_SECONDS
+
+    def _may_write(self, request_id: str) -> bool:
+        return request_id not in self._fences or self._fences[request_id].query()
 
     def _start_reads(self) -> None:
         while True:
@@ -49,7 +68,9 @@ class DecodeRank(Rank[Receiver]):
 
     def _finish_one_read(self) -> bool:
         """One at a time, so that frames announced meanwhile go on the wire before the next unpack."""
-        for handle in self._reads:
+        for handle, read in self._reads.items():
+            if not self._may_write(read.transfer.load.request_id):
+                continue
             succeeded = self.transport.outcome(handle)
             if succeeded is not None:
                 self._finish(self._reads.pop(handle), succeeded)

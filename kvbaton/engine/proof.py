@@ -38,7 +38,7 @@ def prove_layout(cache: Cache, write: Write, model_dtype: torch.dtype) -> None:
                     "expects: what vLLM wrote did not read back; use the vLLM version that kvbaton pins"
                 )
     nothing = torch.empty(0, dtype=torch.uint8, device=device)
-    cache.kernels.fence()
+    cache.kernels.fence().synchronize()
     cache.kernels.unpack(codec.zero_runs(cache.shard, 0, tokens), blocks, nothing)
 
 
@@ -60,7 +60,7 @@ def _markers(
 def _holds(cache: Cache, index: int, blocks: Blocks, rows: torch.Tensor) -> bool:
     plane, (tokens, heads, _) = cache.shard.planes[index], rows.shape
     wire = torch.zeros(rows.nbytes, dtype=torch.uint8, device=cache.pages[index].view.device)
-    cache.kernels.fence()
+    cache.kernels.fence().synchronize()
     cache.kernels.pack([Run(index, 0, heads, 0, tokens, Encoding.RAW, 0, 0, plane.dtype, 0)], blocks, wire)
     expected = torch.cat([as_lines(group, plane.lines).flatten() for group in torch.split(rows, GROUP)])
     return torch.equal(wire.cpu().view(rows.dtype), expected)

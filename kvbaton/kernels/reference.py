@@ -12,6 +12,7 @@ from kvbaton.kernels.wire import (
     STEP,
     Blocks,
     Encoding,
+    Fence,
     Lines,
     Pages,
     Run,
@@ -28,8 +29,8 @@ class ReferenceKernels:
         self._geometry = [geometry(pages) for pages in planes]
         self.clipped = 0
 
-    def fence(self) -> None:
-        pass
+    def fence(self) -> Fence:
+        return torch.cpu.Event()
 
     def pack(
         self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor, scales: Scales | None = None

@@ -108,6 +108,16 @@ def run_bytes(run: Run, lines: Lines, width: int) -> int:
     return run.heads * (tokens * width + scales)
 
 
+class Fence(Protocol):
+    """A point in a device's queue of work: one of torch's events."""
+
+    def query(self) -> bool:
+        """Whether the device has passed it."""
+
+    def synchronize(self) -> None:
+        """Wait until it has."""
+
+
 class Kernels(Protocol):
     """Built once over a rank's planes, as `Kernels(planes)`. One thread at a time may call an instance.
 
@@ -121,10 +131,11 @@ class Kernels(Protocol):
     def clipped(self) -> int:
         """How many values STATIC runs have clamped so far."""
 
-    def fence(self) -> None:
-        """Make later packs and unpacks wait for all that the calling thread has queued on the device.
+    def fence(self) -> Fence:
+        """The end of all that the calling thread has queued on the device. Any thread may call this.
 
-        The engine's thread may call this while another packs or unpacks. It does not block.
+        Packs and unpacks run beside the engine's steps, so they may touch a step's rows only once its fence
+        is passed. If they waited for the latest step themselves, a busy engine would send a frame a step.
         """
 
     def pack(

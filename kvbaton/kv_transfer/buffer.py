@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+HOST = torch.device("cpu")
 _ALIGNMENT = 2 << 20  # Ascend's HCCS links need it, and it lets a CPU use huge pages
 
 
@@ -19,12 +20,18 @@ class Slots:
 
 
 class UnifiedBuffer:
-    """Untyped bytes: each plane in a frame keeps its own dtype. The state machines say who owns a slot."""
+    """Untyped bytes: each plane in a frame keeps its own dtype. The state machines say who owns a slot.
 
-    def __init__(self, slots: Slots) -> None:
+    `pinned` is for host memory that an accelerator copies to and from.
+    """
+
+    def __init__(self, slots: Slots, device: torch.device = HOST, pinned: bool = False) -> None:
         self.size = slots.count * slots.size
+        # torch rounds pinned memory up to a power of two, so room to align it would double it.
+        spare = 0 if pinned else _ALIGNMENT
         # Zeroed, so that no request pays for the page faults.
-        memory = torch.zeros(self.size + _ALIGNMENT, dtype=torch.uint8)
-        skip = -memory.data_ptr() % _ALIGNMENT
+        memory = torch.zeros(self.size + spare, dtype=torch.uint8, device=device, pin_memory=pinned)
+        torch.get_device_module(device).synchronize()  # or the zeros could land after the first frame
+        skip = -memory.data_ptr() % _ALIGNMENT if spare else 0
         self.slots = torch.split(memory[skip : skip + self.size], slots.size)
         self.address = self.slots[0].data_ptr()

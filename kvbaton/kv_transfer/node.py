@@ -52,6 +52,9 @@ class Node(Generic[M]):
         if wake and threading.current_thread() is not self._thread:
             self._sockets.wake()
 
+    def prepare(self) -> None:
+        """Called once on the node's thread, before any work."""
+
     def work(self) -> float:
         """Do one piece of slow work on the node's thread, and return the seconds until more may be due."""
         return TICK_SECONDS
@@ -67,6 +70,7 @@ class Node(Generic[M]):
         machine = self._machine
         next_tick = wait = 0.0
         try:
+            self.prepare()
             while not self._stopping:
                 received = self._sockets.receive(wait)
                 now = time.monotonic()

@@ -107,18 +107,10 @@ class PrefillConnector(Connector):
         super().bind_connector_metadata(connector_metadata)
         # A pack that is under way may still read these blocks, but its transfer can no longer be committed.
         self._freed |= connector_metadata.freed
-        with self._rank.locked(wake=bool(connector_metadata.closed)) as sender:
-            for ending in connector_metadata.closed:
-                sender.close(ending)
+        self._rank.end(connector_metadata.closed)
 
     def wait_for_save(self) -> None:
-        """The step has been queued on the device, and packing will wait there until it has run."""
-        step: PrefillStep = self._get_connector_metadata()
-        if step.marks:
-            self._rank.cache.kernels.fence()
-        with self._rank.locked(wake=bool(step.marks)) as sender:
-            for transfer, mark in step.marks.items():
-                sender.advance(transfer, mark)
+        self._rank.advance(self._get_connector_metadata().marks)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         freed, self._freed = self._freed, set()

@@ -1,24 +1,46 @@
 """The thread that packs and announces one prefill rank's frames."""
 
 import time
+from collections import deque
+from collections.abc import Mapping, Sequence
 
 from kvbaton.kernels.reference import squared_error
+from kvbaton.kernels.wire import Fence
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
 from kvbaton.kv_transfer.node import TICK_SECONDS
-from kvbaton.kv_transfer.rank import Cache, Rank
-from kvbaton.prefill_worker.sender import Sender
+from kvbaton.kv_transfer.rank import POLL_SECONDS, Cache, Rank
+from kvbaton.prefill_worker.sender import Mark, Sender
+from kvbaton.protocol.messages import Committed, Refusal
 
 
 class PrefillRank(Rank[Sender]):
     def __init__(self, cache: Cache, host: str, transport: str, slots: Slots, timing: Timing) -> None:
         super().__init__(Sender(cache.shard, slots, timing), cache, slots, host, transport)
+        self._steps: deque[tuple[Fence, dict[str, Mark]]] = deque()  # still on the device; under the lock
+
+    def advance(self, marks: Mapping[str, Mark]) -> None:
+        """For the engine's thread, once it has queued a step. The marks hold when the device has run it."""
+        if marks:
+            fence = self.cache.kernels.fence()
+            with self.locked(wake=True):
+                self._steps.append((fence, dict(marks)))
+
+    def end(self, endings: Sequence[Committed | Refusal]) -> None:
+        with self.locked(wake=bool(endings)) as sender:
+            for ending in endings:
+                sender.close(ending)
+                for _, marks in self._steps:
+                    marks.pop(ending.transfer, None)
 
     def work(self) -> float:
         with self.locked() as sender:
+            while self._steps and self._steps[0][0].query():
+                for transfer, mark in self._steps.popleft()[1].items():
+                    sender.advance(transfer, mark)
             pack = sender.next_pack(time.monotonic())
         if pack is None:
-            return TICK_SECONDS
+            return POLL_SECONDS if self._steps else TICK_SECONDS
         runs, wire = pack.cut.runs, self.buffer.slots[pack.slot]
         kernels, energies = self.cache.kernels, (0.0, 0.0)
         finite = kernels.pack(runs, pack.blocks, wire, pack.scales)

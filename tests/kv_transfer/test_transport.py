@@ -14,7 +14,7 @@ import torch
 from kvbaton.decode_worker.rank import DecodeRank
 from kvbaton.decode_worker.receiver import Load
 from kvbaton.errors import KvbatonError
-from kvbaton.kv_transfer.buffer import Slots, UnifiedBuffer
+from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
 from kvbaton.kv_transfer.node import Node
 from kvbaton.kv_transfer.planes import Shard
@@ -33,13 +33,12 @@ HOST = "127.0.0.1"
 SMALL = Slots(count=4, size=128 << 10)
 PEER = f"""
 import sys
-from kvbaton.kv_transfer.buffer import Slots, UnifiedBuffer
+from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.transport import Transport
 
-buffer = UnifiedBuffer({SMALL})
-buffer.slots[0].fill_(7)
-transport = Transport("{HOST}", "tcp", buffer)
-print(transport.segment, buffer.address, flush=True)
+transport = Transport("{HOST}", "tcp", {SMALL})
+transport.buffer.slots[0].fill_(7)
+print(transport.segment, transport.buffer.address, flush=True)
 sys.stdin.read()
 """
 
@@ -49,9 +48,9 @@ def final_outcome(transport, handle):
 
 
 def test_a_read_stays_pending_while_its_peer_is_frozen_and_fails_once_it_is_dead():
-    buffer = UnifiedBuffer(SMALL)
+    transport = Transport(HOST, "tcp", SMALL)
+    buffer = transport.buffer
     assert buffer.address % (2 << 20) == 0
-    transport = Transport(HOST, "tcp", buffer)
     with subprocess.Popen(
         [sys.executable, "-c", PEER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as peer:
@@ -73,7 +72,7 @@ def test_a_read_stays_pending_while_its_peer_is_frozen_and_fails_once_it_is_dead
 def test_rdma_is_refused_where_there_is_none(monkeypatch):
     monkeypatch.setenv("MC_FORCE_TCP", "1")
     with pytest.raises(KvbatonError, match="no RDMA device"):
-        Transport(HOST, "rdma", UnifiedBuffer(SMALL))
+        Transport(HOST, "rdma", SMALL)
 
 
 def test_an_address_of_another_machine_is_refused():

@@ -12,7 +12,7 @@ from kvbaton.kernels.bounds import check_scales, check_wire, geometry, refusal
 from kvbaton.kernels.cpu import compiled, frames
 from kvbaton.kernels.cpu.planes import PlaneTable
 from kvbaton.kernels.cpu.static import InverseTable
-from kvbaton.kernels.wire import Blocks, Pages, Run, Scales
+from kvbaton.kernels.wire import Blocks, Fence, Pages, Run, Scales
 
 
 class CpuKernels:
@@ -32,8 +32,8 @@ class CpuKernels:
     def clipped(self) -> int:
         return int(self._clipped[0])
 
-    def fence(self) -> None:
-        """A CPU's forward pass has finished when it returns."""
+    def fence(self) -> Fence:
+        return torch.cpu.Event()
 
     def pack(
         self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor, scales: Scales | None = None
