@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import sys
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
@@ -18,12 +19,17 @@ _TORCH_COMPANIONS = ("torchaudio", "torchcodec", "torchvision")
 
 def command(launch: Launch) -> tuple[list[str], dict[str, str]]:
     """The whole argv and the whole environment, ready for `Popen`."""
-    env = {**os.environ, **launch.env, "PYTHONUNBUFFERED": "1"}
+    return arguments(launch, sys.executable), environment(launch.env)
+
+
+def environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """For a child that imports torch."""
+    env = {**os.environ, **variables, "PYTHONUNBUFFERED": "1"}
     if hidden := _mismatched_companions():
         startup = str(Path(__file__).with_name("startup"))
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, env.get("PYTHONPATH")]))
         env["KVBATON_HIDDEN_MODULES"] = " ".join(hidden)
-    return arguments(launch, sys.executable), env
+    return env
 
 
 def arguments(launch: Launch, python: str) -> list[str]:

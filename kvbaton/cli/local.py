@@ -9,12 +9,13 @@ from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import API_KEY_VARIABLE
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
-from kvbaton.spec.pods import Network, Weights
+from kvbaton.spec.pods import KvScales, Network, Weights
 
 
 def without_cluster(spec: Spec) -> Spec:
     """Weights come from the folder that pods would mount, if this machine has it, under the same name."""
     spec = spec.model_copy(update={"network": Network()})  # it names the interface of a cluster's nodes
+    spec = _with_local_scales(spec)
     weights = spec.weights
     if weights.token_secret and not os.environ.get("HF_TOKEN"):
         _warn("weights.tokenSecret names a Secret, which only a cluster has: set HF_TOKEN in its place")
@@ -28,6 +29,20 @@ def without_cluster(spec: Spec) -> Spec:
         place = f"the folder {folder}" if folder else f"the claim {weights.persistent_volume_claim}"
         _warn(f"{place} is not on this machine, so the weights come from {spec.model}")
     return spec.model_copy(update=update)
+
+
+def _with_local_scales(spec: Spec) -> Spec:
+    stated = spec.decode.kv_scales
+    if stated is None or not stated.on_volume:
+        return spec
+    scales = None
+    if stated.host_path and os.path.isdir(stated.host_path):
+        scales = KvScales.model_construct(path=os.path.join(stated.host_path, stated.path))
+    else:
+        claim = stated.persistent_volume_claim
+        place = f"the claim {claim}" if claim else f"the folder {stated.host_path}"
+        _warn(f"{place} is not on this machine, so decode.kvScales is left out")
+    return spec.model_copy(update={"decode": spec.decode.model_copy(update={"kv_scales": scales})})
 
 
 def on_one_node(spec: Spec, role: Role) -> Spec:

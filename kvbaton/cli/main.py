@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from kvbaton.cli.commands.calibrate import calibrate
 from kvbaton.cli.commands.operator import operator
 from kvbaton.cli.commands.render import render
 from kvbaton.cli.commands.router import router
@@ -25,6 +26,7 @@ add_worker_command(app, "decode", 8200)
 app.command()(router)
 app.command()(operator)
 app.command()(render)
+app.command()(calibrate)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Finding a model's config, in a folder or on the hub, without fetching its weights."""
 
+import contextlib
 import json
 import os
 from collections.abc import Sequence
@@ -9,21 +10,39 @@ from typing import Any
 from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
 from kvbaton.errors import KvbatonError
+from kvbaton.spec.cache import DESCRIPTION, UNREAD, Checkpoint
 from kvbaton.spec.flags import flag_value
 
 _CONFIGS = ("config.json", "params.json")  # the second is Mistral's own format
 
 
-def model_config(model: str, args: Sequence[str]) -> dict[str, Any]:
-    """The config that vLLM will read given the flags `args`. Empty for a source that only vLLM can reach."""
+def read_checkpoint(model: str, args: Sequence[str], *, ask_hub: bool = False) -> Checkpoint:
+    """As vLLM will read it given the flags `args`. Unread for a source that only vLLM can reach.
+
+    Few models have a ModelSlim description, so the hub is asked for one only with `ask_hub`.
+    """
     source = flag_value(args, "--hf-config-path") or model
     if source.startswith(("s3://", "gs://", "az://")) or _uses_modelscope():
-        return {}
-    path = _in_folder(source) if os.path.exists(source) else _on_hub(source, args)
+        return UNREAD
+    path = _in_folder(source, _CONFIGS) if os.path.exists(source) else _on_hub(source, args, _CONFIGS)
     if path is None:
         raise KvbatonError(
             f"{source} has no config.json: name a model, or its folder, in Hugging Face format"
         )
+    described = _in_folder(model if os.path.exists(model) else str(path.parent), [DESCRIPTION])
+    if ask_hub and not described and not os.path.exists(model):
+        with contextlib.suppress(KvbatonError):  # vllm-ascend, too, goes on without it
+            described = _on_hub(model, args, [DESCRIPTION])
+    return Checkpoint.of(_read(path), _read(described) if described else {})
+
+
+def hub_token(args: Sequence[str]) -> str | None:
+    token = flag_value(args, "--hf-token")
+    # The bare flag asks for the saved token, and what follows it is the next flag.
+    return None if token and token.startswith("-") else token
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -37,16 +56,13 @@ def _uses_modelscope() -> bool:
     return os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
 
 
-def _in_folder(folder: str) -> Path | None:
-    return next((Path(folder, name) for name in _CONFIGS if os.path.exists(Path(folder, name))), None)
+def _in_folder(folder: str, names: Sequence[str]) -> Path | None:
+    return next((Path(folder, name) for name in names if os.path.exists(Path(folder, name))), None)
 
 
-def _on_hub(model: str, args: Sequence[str]) -> Path | None:
-    revision = flag_value(args, "--revision")
-    token = flag_value(args, "--hf-token")
-    if token and token.startswith("-"):
-        token = None  # the bare flag asks for the saved token, and this is the next flag
-    for name in _CONFIGS:
+def _on_hub(model: str, args: Sequence[str], names: Sequence[str]) -> Path | None:
+    revision, token = flag_value(args, "--revision"), hub_token(args)
+    for name in names:
         try:
             cached = try_to_load_from_cache(model, name, revision=revision)
             if isinstance(cached, str):

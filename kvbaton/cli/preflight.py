@@ -8,11 +8,12 @@ from kvbaton.cli import report
 from kvbaton.cli.installation import check_installation, version_caveats
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
+from kvbaton.spec.cache import Checkpoint, check_cache
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.fit import check_fit
 
 
-def preflight(spec: Spec, roles: Mapping[Role, Mapping[str, str]]) -> None:
+def preflight(spec: Spec, roles: Mapping[Role, Mapping[str, str]]) -> dict[Role, Checkpoint]:
     """`roles` has the variables that each role's engines will get, beyond this process's own."""
     if spec.accelerator not in (None, "cpu"):
         raise KvbatonError(
@@ -21,12 +22,18 @@ def preflight(spec: Spec, roles: Mapping[Role, Mapping[str, str]]) -> None:
     check_installation()
     for warning in version_caveats():
         report.complain("warning", warning)
+    checkpoints = {}
     for role, env in roles.items():
         with _variables(env):
             # The hub's client reads HF_HOME and its like once, on import.
-            from kvbaton.cli.model import model_config
+            from kvbaton.cli.model import read_checkpoint
 
-            check_fit(spec, role, model_config(spec.model, spec.args_of(role)))
+            found = read_checkpoint(spec.model, spec.args_of(role), ask_hub=spec.accelerator == "ascend")
+        check_fit(spec, role, found.config)
+        if role == "decode":
+            check_cache(spec, found)
+        checkpoints[role] = found
+    return checkpoints
 
 
 @contextlib.contextmanager

@@ -18,7 +18,8 @@ from kvbaton.spec.launch import Machine, Place, launch
 _LEGEND = """\
 The engines' commands, as each pod's kvbaton runs them. 192.0.2.N stands for the address of an engine's Nth
 pod, and eth0 for its interface. On a CPU, dtype and threads also depend on the node: these are for one core
-per rank, with bf16."""
+per rank, with bf16. The checkpoint is not read here: on Ascend, an MLA model's C8 adds --kv-cache-dtype int8,
+and with kvScales decode's --model is a folder of links to the weights and the scales."""
 
 
 class _Dumper(yaml.SafeDumper):

@@ -120,7 +120,7 @@ def _args(owner: Owner, spec: Spec, role: Role, group: str, port: int) -> list[s
 
 
 def _connector_args(spec: Spec, role: Role) -> list[str]:
-    args = []
+    args = [] if spec.has_connector else ["--split", spec.router.split]
     if spec.kv_transfer.is_upstream:
         args += ["--connector", spec.kv_transfer.connector]
         if spec.accelerator == "ascend":

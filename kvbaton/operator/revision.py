@@ -147,7 +147,7 @@ def _shaping(spec: Spec, role: Role) -> Object:
     accelerator = spec.accelerator or "ascend"
     include: dict[str, Any] = _SHARED | {"engine_args": True, "env": True, "resources": True, role: _OWN}
     if accelerator == "ascend":
-        include |= {"ascend": True}
+        include |= {"ascend": True, "router": {"split"}}  # which decides whether there is a connector
         if spec.kv_transfer.is_upstream:  # that connector is told both roles' sizes
             include |= {peer_of(role): {"tensor_parallel"}}
     data = merged.model_dump(mode="json", include=include, exclude_defaults=True)

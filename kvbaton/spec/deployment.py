@@ -281,6 +281,11 @@ class Spec(Section):
         """Those that have engines."""
         return ("decode",) if self.router.split == "never" else ("prefill", "decode")
 
+    @property
+    def has_connector(self) -> bool:
+        """Under any connector, vllm-ascend may leave out what prefill needs, or what decode does."""
+        return self.router.split != "never" or self.accelerator != "ascend"
+
     def args_of(self, role: Role) -> tuple[str, ...]:
         """The user's vLLM flags for one role. The role's own come last, so they win."""
         return merge_json_flags(self.engine_args + self.workers(role).engine_args)

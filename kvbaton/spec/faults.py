@@ -25,6 +25,8 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
             return f"{path} is not a field: {_suggestion(place, root)}"
         case "missing":
             return f"{path} is required: add it"
+        case "value_error" if not place:
+            return str(context["error"])
         case "value_error":
             # A message about one piece of text quotes it, which says more than its index.
             quoted = isinstance(place[-1], int) and not isinstance(fault["input"], Mapping)

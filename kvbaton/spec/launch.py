@@ -7,7 +7,7 @@ from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.routes import DESCRIPTOR_PATH
 from kvbaton.spec.cache import DTYPE_FLAG, UNREAD, Checkpoint, cache_dtype, cache_env, model_to_load
-from kvbaton.spec.connector import connector_env, middleware, transfer_config
+from kvbaton.spec.connector import connector_env, middleware, transfer_flags
 from kvbaton.spec.deployment import Spec, Workers
 from kvbaton.spec.devices import device_env
 from kvbaton.spec.flags import flag_value, has_flag, is_switched_off
@@ -83,7 +83,7 @@ def launch(
         *("--host", host),
         *("--port", str(port)),
         *group_flags(workers, place, port),
-        *("--kv-transfer-config", transfer_config(spec, role, port, roll_address(workers, place, port))),
+        *transfer_flags(spec, role, port, roll_address(workers, place, port)),
         # vLLM adds up repeats of this flag, so the user's middleware joins ours.
         *("--middleware", middleware(spec)),
         *_defaults(spec, workers, theirs, machine),

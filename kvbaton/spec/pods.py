@@ -141,6 +141,11 @@ _RelativePath = Annotated[
         lambda path: not path.startswith("/") and "/../" not in f"/{path}/",
     ),
 ]
+_ONE_VOLUME = Rule(
+    "set persistentVolumeClaim or hostPath, not both",
+    "!has(self.persistentVolumeClaim) || !has(self.hostPath)",
+    lambda self: not self.persistent_volume_claim or not self.host_path,
+)
 
 
 class Weights(Section):
@@ -157,16 +162,39 @@ class Weights(Section):
     )
 
     rules = (
-        Rule(
-            "set persistentVolumeClaim or hostPath, not both",
-            "!has(self.persistentVolumeClaim) || !has(self.hostPath)",
-            lambda self: not self.persistent_volume_claim or not self.host_path,
-        ),
+        _ONE_VOLUME,
         Rule(
             "subPath needs persistentVolumeClaim or hostPath",
             "!has(self.subPath) || self.subPath == '' "
             "|| has(self.persistentVolumeClaim) || has(self.hostPath)",
             lambda self: not self.sub_path or self.on_volume,
+        ),
+    )
+
+    @property
+    def on_volume(self) -> bool:
+        return bool(self.persistent_volume_claim or self.host_path)
+
+
+class KvScales(Section):
+    path: Annotated[str, Field(max_length=4096), shaped(r"[^\x00]+", "names no file")] = Field(
+        description="The file that `kvbaton calibrate` wrote: within the claim or the host path, or with "
+        "neither, as the engine sees it."
+    )
+    persistent_volume_claim: ObjectName | None = Field(
+        default=None, description="A claim that holds the file. It is mounted read-only."
+    )
+    host_path: _AbsolutePath | None = Field(
+        default=None, description="A folder on every node that holds the file. It is mounted read-only."
+    )
+
+    rules = (
+        _ONE_VOLUME,
+        Rule(
+            "within persistentVolumeClaim or hostPath, path must be a relative path without `..`",
+            "!has(self.persistentVolumeClaim) && !has(self.hostPath) "
+            "|| !self.path.startsWith('/') && !('/' + self.path + '/').contains('/../')",
+            lambda self: not self.on_volume or (self.path[0] != "/" and "/../" not in f"/{self.path}/"),
         ),
     )
 

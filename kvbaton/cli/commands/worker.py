@@ -15,6 +15,7 @@ from kvbaton.cli.commands.options import (
     CONNECTOR_HELP,
     KV_CACHE_HELP,
     KV_SCALES_HELP,
+    SPLIT_HELP,
     File,
     Port,
     Words,
@@ -24,7 +25,7 @@ from kvbaton.cli.description import described
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import ENGINE_PORTS
 from kvbaton.protocol.descriptor import Role, peer_of
-from kvbaton.spec.deployment import Accelerator, Connector, Executor, KvCache, Transport
+from kvbaton.spec.deployment import Accelerator, Connector, Executor, KvCache, Split, Transport
 
 _GROUP = "An engine on several nodes"
 _SUPERVISED = "Under Kubernetes or another supervisor"
@@ -54,6 +55,9 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
             Transport | None, Option(help="What Mooncake uses.", show_default="auto")
         ] = None,
         connector: Annotated[Connector | None, Option(help=CONNECTOR_HELP, show_default="kvbaton")] = None,
+        split: Annotated[
+            Split | None, Option(help=SPLIT_HELP, show_default="always", hidden=role != "decode")
+        ] = None,
         peer_tp: Annotated[
             int | None,
             Option(metavar="T", help="The other role's TP size, for upstream on Ascend.", show_default="1"),
@@ -121,6 +125,7 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
             "accelerator": accelerator,
             "kvTransfer.transport": transport,
             "kvTransfer.connector": connector,
+            "router.split": split,
             f"{peer_of(role)}.tensorParallel": peer_tp,
             f"{role}.extraConnectors": [*map(_parsed, extra_connector)] if extra_connector else None,
             **cache_fields(decode_kv_cache, decode_kv_scales),
