@@ -1,4 +1,4 @@
-"""A worker that runs the engine's own Mooncake connector.
+"""A worker that runs the engine's own Mooncake connector, or no connector at all.
 
 It is the way back from ours, so nothing of ours runs in its scheduler or ranks. All that the router needs is
 read from the config that the HTTP server holds.
@@ -18,6 +18,8 @@ from kvbaton.engine import identity, patches
 from kvbaton.engine.routes import Routes
 from kvbaton.protocol.addresses import with_port
 from kvbaton.protocol.descriptor import ASCEND_PULL, Descriptor, Role
+
+_NONE = "none"
 
 
 class UpstreamRoutes(Routes):
@@ -48,13 +50,15 @@ class UpstreamRoutes(Routes):
 def describe(config: Any) -> Descriptor:
     """Reads samples of the weights, so it blocks."""
     transfer, model, cache = config.kv_transfer_config, config.model_config, config.cache_config
-    name, extra = transfer.kv_connector, transfer.kv_connector_extra_config
+    name, extra = (transfer.kv_connector, transfer.kv_connector_extra_config) if transfer else (_NONE, {})
     if name == "MultiConnector":
         name, extra = (extra["connectors"][0][key] for key in ("kv_connector", "kv_connector_extra_config"))
-    role: Role = "prefill" if transfer.kv_role == "kv_producer" else "decode"
+    role: Role = "prefill" if transfer and transfer.kv_role == "kv_producer" else "decode"
     dtype = str(model.dtype).removeprefix("torch.") if cache.cache_dtype == "auto" else cache.cache_dtype
     # These connectors copy blocks as they are, so what ours would convert must be equal.
-    if name == ASCEND_PULL:
+    if name == _NONE:
+        geometry, endpoint, transport = dtype, "", _NONE
+    elif name == ASCEND_PULL:
         geometry = f"{dtype}, from TP {extra['prefill']['tp_size']} to TP {extra['decode']['tp_size']}"
         endpoint, transport = "", "ascend"  # prefill's reply says where to read
     else:
@@ -63,7 +67,7 @@ def describe(config: Any) -> Descriptor:
         transport = "tcp" if "MC_FORCE_TCP" in os.environ else "auto"  # it does not tell what Mooncake chose
     return Descriptor(
         role=role,
-        boot_id=transfer.engine_id,
+        boot_id=transfer.engine_id if transfer else config.instance_id,
         compatibility=identity.compatibility(config, geometry, name),
         endpoints=(endpoint,) * config.parallel_config.data_parallel_size,
         runs_whole=name != ASCEND_PULL or role == "prefill",

@@ -23,19 +23,27 @@ _KV_PORTS = range(61000, 64456, 16)
 Config = dict[str, object]
 
 
-def transfer_config(spec: Spec, role: Role, port: int, roll: str | None) -> str:
+def transfer_flags(spec: Spec, role: Role, port: int, roll: str | None) -> tuple[str, ...]:
     """`port` is that of the API, and `roll` where the schedulers of data-parallel ranks meet."""
+    if not spec.has_connector:
+        if spec.workers(role).extra_connectors:
+            raise KvbatonError(
+                "with router.split never, an Ascend engine must run without connectors to both prefill and "
+                f"decode: remove {role}.extraConnectors, or split"
+            )
+        return ()
     main = _upstream(spec, role, port) if spec.kv_transfer.is_upstream else _ours(spec, role, roll)
     config = main
     if extras := spec.workers(role).extra_connectors:
         # vLLM loads from the first connector that has tokens, and up to 0.32 carries only its handshake.
         children = [main, *(_extra(extra, role) for extra in extras)]
         config = _connector("MultiConnector", None, _KV_ROLES[role], {"connectors": children})
-    return json.dumps(config | {"kv_load_failure_policy": "fail"})  # the router owns every retry
+    config = config | {"kv_load_failure_policy": "fail"}  # the router owns every retry
+    return "--kv-transfer-config", json.dumps(config)
 
 
 def middleware(spec: Spec) -> str:
-    upstream = spec.kv_transfer.is_upstream
+    upstream = spec.kv_transfer.is_upstream or not spec.has_connector
     return "kvbaton.engine.upstream.UpstreamRoutes" if upstream else "kvbaton.engine.routes.WorkerRoutes"
 
 

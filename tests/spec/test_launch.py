@@ -5,6 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from kvbaton.errors import KvbatonError
+from kvbaton.spec.cache import Checkpoint, cache_dtype, check_cache
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.launch import Machine, launch
 
@@ -140,3 +141,21 @@ def test_a_worker_advertises_the_address_that_peers_can_dial():
 def test_a_backend_that_contradicts_the_executor_is_refused(executor, backend):
     with pytest.raises(KvbatonError, match=r"choose by prefill\.executor"):
         launched(prefill={"executor": executor, "engineArgs": ["--distributed_executor_backend", backend]})
+
+
+@pytest.mark.parametrize("connector", ["kvbaton", "upstream"])
+def test_an_ascend_engine_that_must_run_whole_requests_has_no_connector(connector):
+    fields = {"router": {"split": "never"}, "kvTransfer": {"connector": connector}}
+    assert values(launched("decode", accelerator="ascend", **fields), "--kv-transfer-config") == []
+    assert values(launched("decode", accelerator="cuda", **fields), "--kv-transfer-config") != []
+    with pytest.raises(KvbatonError, match=r"remove decode\.extraConnectors"):
+        launched("decode", accelerator="ascend", decode={"extraConnectors": [{"name": "Pool"}]}, **fields)
+
+
+def test_mla_keeps_a_float_cache_on_an_ascend_engine_that_runs_whole_requests():
+    latent = Checkpoint("latent", c8=True, quantization="ascend")
+    fields = {"model": "a/b", "accelerator": "ascend", "router": {"split": "never"}}
+    assert cache_dtype(Spec.model_validate(fields | {"router": {}}), "decode", latent) == "int8"
+    assert cache_dtype(Spec.model_validate(fields), "decode", latent) is None
+    with pytest.raises(KvbatonError, match="needs a prefill engine"):
+        check_cache(Spec.model_validate(fields | {"decode": {"kvCache": "c8"}}), latent)
