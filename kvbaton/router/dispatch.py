@@ -101,8 +101,9 @@ class Dispatcher:
         if other := place_decode(workers, pair.prefill, attempts.suspects):
             attempts.substitute = other
             return other
-        if place_pair(workers) is None:
-            return pair.decode  # it serves for a while yet, and there is no other
+        # It serves for a while yet. Under upstream, nothing else can free the blocks that prefill holds.
+        if place_pair(workers) is None or pair.decode.descriptor.compatibility.is_upstream:
+            return pair.decode
         cause = f"{pair.decode.id} left rotation, and no other can collect from {pair.prefill.id}"
         raise HandoverError(cause, "decode", pair.decode, unreachable=True)
 

@@ -64,3 +64,22 @@ def test_a_stuck_engine_is_found_when_the_limit_is_up(role, moment, cause):
     found, minute = fault(role, moment)
     assert cause in found
     assert minute in (9, 10)
+
+
+def test_under_the_upstream_connector_vllms_gauges_tell_of_hand_overs():
+    def transfers(running, usage, deferred):
+        lines = [
+            'kvbaton_upstream_connector{connector="MooncakeConnector"} 1',
+            f'vllm:num_requests_running{{engine="0"}} {running}',
+            f'vllm:kv_cache_usage_perc{{engine="0"}} {usage}',
+            f'vllm:num_requests_waiting_by_reason{{engine="0",reason="deferred"}} {deferred}',
+            'vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} 9',
+        ]
+        return activity_of("\n".join(lines)).transfers
+
+    assert [transfers(*gauges) for gauges in [(0, 0, 0), (1, 0.1, 0), (0, 0.1, 0), (1, 0.5, 3)]] == [
+        0,
+        0,
+        1,
+        3,
+    ]
