@@ -51,6 +51,14 @@ def event(payload):
     return b"data: " + json.dumps(payload, ensure_ascii=False, separators=(",", ":")).encode() + b"\n\n"
 
 
+def marked(event, mark):
+    return event[:-2] + b"\n:kvbaton " + mark.encode() + b"\n\n"
+
+
+def preemption(stop_reason):
+    return event({"choices": [{"index": 0, "finish_reason": "stop", "stop_reason": stop_reason}]})
+
+
 def usage(generated, **more):
     counts = {"prompt_tokens": PROMPT_TOKENS, "total_tokens": PROMPT_TOKENS + generated}
     return counts | {"completion_tokens": generated} | more

@@ -29,6 +29,7 @@ SCHEMA = {
 }
 TOOLS = [{"type": "function", "function": {"name": "pick", "parameters": SCHEMA}}]
 PER_RESPONSE = {"id", "created", "system_fingerprint"}
+TEXTS = ("text", "content", "reasoning", "arguments")
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +86,7 @@ def joined(chunks):
             by_index = {item["index"]: item for item in total}
             by_index |= {item["index"]: add(by_index.get(item["index"]), item) for item in part}
             return [by_index[index] for index in sorted(by_index)]
-        return total + part if isinstance(part, list) or key in ("text", "content", "arguments") else part
+        return total + part if isinstance(part, list) or key in TEXTS else part
 
     document = {}
     for chunk in chunks:

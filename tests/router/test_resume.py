@@ -1,0 +1,267 @@
+"""Preemption on a decode worker that cannot prefill. `test_decode_only.py` has the same on real engines."""
+
+import json
+
+import openai
+import pytest
+from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from kvbaton.protocol.resume import FIELD
+from kvbaton.router import events, resume
+from tests.router import fake_worker as fake
+from tests.router.fake_worker import DONE, TEXT, WORDS, FakeWorker, marked, preemption
+from tests.router.rig import eventually
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
+CHATS = pytest.mark.parametrize("chat", [False, True], ids=["text", "chat"])
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(resume, "PAUSE_SECONDS", (0, 0))
+
+
+@pytest.fixture
+def rig(start):
+    return start([FakeWorker("prefill", runs_whole=False)], [FakeWorker("decode", runs_whole=False)])
+
+
+def generating(words=None, obstacle=None, then=None):
+    """Go on from the router's steps, and be preempted after so many `words`. A word's token is its index.
+
+    With `then`, the preemption waits until the test lets it proceed, and `then()` has run.
+    """
+
+    async def behaviour(call):
+        asked, pieces = call.body[FIELD], []
+        first = len(asked["steps"])
+        last = len(WORDS) if words is None else first + words
+        marks = [f"!{obstacle}"] if obstacle else [f"[{token}]," for token in range(first, last)]
+        if call.body.get("stream"):
+            own = b'"id":"cmpl-%d"' % len(call.worker.calls)
+            sent = [event.replace(b'"id":"cmpl-1"', own) for event in call.events()]
+            said, usage = sent[call.chat :][first:last], sent[call.chat + len(WORDS) :]
+            pieces = sent[: call.chat and not first and bool(said)]
+            pieces += [marked(event, marks.pop(0)) if marks else event for event in said]
+            if words is None:
+                return await call.open_stream(*pieces, *usage, DONE)
+        elif words is None:
+            return await fake.answer(call)
+        ending = marked(preemption(asked["stop_reason"]), "".join(marks)) + DONE
+        if then is None:
+            return await call.open_stream(b"".join(pieces) + ending)
+        response = await call.open_stream(*pieces)
+        await call.worker.held()
+        then()
+        await response.write(ending)
+        return response
+
+    return behaviour
+
+
+async def unmarked(call):
+    """As vLLM alone answers under vllm-ascend's scheduler. Its last event lets go of text that was held."""
+    ending = {"finish_reason": "stop", "stop_reason": "recomputed"}
+    if not call.body.get("stream"):
+        document = fake.completion(call.chat, call.body | {"max_tokens": 1}, 0)
+        document["choices"][0] |= ending
+        return web.json_response(document)
+    response = await call.open_stream(*call.events()[: 1 + call.chat])
+    await call.worker.held()
+    await response.write(fake.event({"choices": [{"index": 0, "text": "held", **ending}]}) + DONE)
+    return response
+
+
+def steps(worker):
+    return [call.body[FIELD]["steps"] for call in worker.calls]
+
+
+def begun(rig, chat=False, **fields):
+    """A stream's events, with decode held up until the client has the first."""
+    path = "/v1/chat/completions" if chat else "/v1/completions"
+    with rig.http.stream("POST", path, json={"prompt": "Hello", "stream": True} | fields) as response:
+        chunks = response.iter_bytes()
+        text = next(chunks)
+        for worker in rig.decodes:
+            worker.proceed.set()
+        return text + b"".join(chunks)
+
+
+def last_error(text):
+    assert DONE not in text
+    assert b"recomputed" not in text
+    return json.loads(text.split(b"data: ")[-1])["error"]["message"]
+
+
+@CHATS
+@pytest.mark.parametrize("then", [None, lambda: None], ids=["before the client has any", "in mid-stream"])
+def test_a_stream_goes_on_through_prefill_as_if_nothing_had_happened(rig, chat, then):
+    def forget_hits():
+        rig.prefill.cached = 999
+
+    later = generating(2, then=forget_hits) if then else generating(2)
+    rig.decode.script = [generating(1, then=then), generating(0), later, generating()]
+    fields = {"stream_options": {"include_usage": True}}
+    assert begun(rig, chat, **fields) == b"".join(fake.chunks(chat, fields, 128)) + DONE
+    assert steps(rig.prefill) == steps(rig.decode) == [[], [[0]], [[0]], [[0], [1], [2]]]
+    assert len({call.params["transfer_id"] for call in rig.decode.calls}) == 4
+    assert (rig.counts("preemptions"), rig.counts("requests")) == ({"resumed": 3}, {"served": 1})
+    assert rig.counts("failures") == {}
+
+
+@CHATS
+def test_an_unstreamed_request_goes_on_if_it_can_and_else_starts_again(rig, chat):
+    rig.decode.script = [generating(2), generating(1, "a grammar"), unmarked, generating()]
+    assert rig.text(chat) == TEXT
+    assert steps(rig.decode) == [[], [[0], [1]], [], []]
+    assert rig.counts("preemptions") == {"resumed": 1, "restarted": 2}
+
+
+@CHATS
+def test_a_stream_that_the_client_has_not_seen_can_start_again(rig, chat):
+    rig.decode.script = [generating(2, "a grammar"), generating()]
+    assert rig.text(chat, stream=True) == TEXT
+    assert rig.counts("preemptions") == {"restarted": 1}
+
+
+@CHATS
+def test_usage_with_no_token_before_it_is_no_answer(rig, chat):
+    whole = list(fake.chunks(chat, {"stream_options": {"include_usage": True}}, 0))
+    rig.decode.script = [fake.stream(*whole[:chat], whole[-1], DONE)]
+    assert rig.text(chat, stream=True) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ([generating(1, "a grammar", then=lambda: None)], "since it has a grammar"),
+        ([unmarked], "did not name its tokens"),
+        ([generating(1, then=lambda: None), *[generating(0)] * 3], "3 times in a row with no progress"),
+        ([generating(1, then=lambda: None), fake.answer], "decode-0 cannot resume it"),
+        ([generating(1, then=lambda: None), fake.reply(400, "too long")], "too long"),
+        ([generating(1, then=lambda: None), *[fake.fail_transfer("cut")] * 2], "decode-0 cannot prefill"),
+    ],
+    ids=["inexact", "no marks", "no progress", "not understood", "refused", "no hand-over"],
+)
+def test_a_stream_that_cannot_go_on_ends_with_the_cause(rig, script, cause):
+    rig.decode.script = list(script)
+    text = begun(rig)
+    assert cause in last_error(text)
+    assert text.count(b"data: ") == 2
+    assert all(call.params for call in rig.decode.calls)
+    assert (rig.counts("requests"), rig.counts("failures")["stream"]) == ({"failed": 1}, 1)
+
+
+def test_restarts_are_bounded(rig):
+    rig.decode.habit = unmarked
+    with pytest.raises(openai.InternalServerError, match="larger cache"):
+        rig.text()
+    assert rig.counts("preemptions") == {"restarted": 2, "failed": 1}
+
+
+def test_an_answer_moves_to_another_worker_with_the_same_weights(start):
+    other = {"runs_whole": False, "compatibility": replace(fake.COMPATIBILITY, weights="b")}
+    prefill, full, spare = (FakeWorker(role, runs_whole=False) for role in ("prefill", "decode", "decode"))
+    rig = start([prefill], [full, spare])
+    new = {role: rig.add(FakeWorker(role, **other)) for role in ("prefill", "decode")}
+    for retired in ({"prefill-0": prefill, "decode-0": full, "decode-1": spare}, {}):
+        rig.enrol(**{"prefill-0": prefill, "decode-0": full})
+        full.proceed.clear()
+        full.script, spare.script = [generating(1, then=lambda: None)], [generating()]
+        stream = iter(rig.create(stream=True))
+        first = next(stream).choices[0].text
+        rig.enrol(**new, **retired)
+        full.proceed.set()
+        if retired:
+            assert first + "".join(chunk.choices[0].text for chunk in stream) == TEXT
+        else:
+            with pytest.raises(openai.APIError, match="same weights"):
+                list(stream)
+    assert (len(full.calls), len(spare.calls), new["decode"].calls) == (2, 1, [])
+
+
+def test_after_failed_handovers_a_stream_goes_on_whole_on_prefill(start):
+    rig = start(decode=[FakeWorker("decode", runs_whole=False)])
+    rig.prefill.script = [*[fake.answer] * 3, generating()]
+    rig.decode.script = [generating(1), *[fake.fail_transfer("cut")] * 2]
+    assert rig.text(stream=True) == TEXT
+    assert (rig.prefill.calls[-1].params, steps(rig.prefill)[-1]) == (None, [[0]])
+
+
+def test_a_client_that_leaves_during_a_resume_frees_both_workers(rig):
+    rig.prefill.script = [fake.answer, fake.wait]
+    rig.decode.script = [generating(1, then=lambda: None)]
+    connection = rig.begin(stream=True)
+    response = connection.getresponse()
+    rig.decode.proceed.set()
+    eventually(lambda: len(rig.prefill.calls) == 2)
+    assert rig.fleet("inflight") == [1, 1]
+    response.close()
+    connection.close()
+    eventually(lambda: rig.prefill.released == [rig.prefill.calls[1].params["transfer_id"]])
+    eventually(lambda: rig.counts("requests") == {"cancelled": 1})
+
+
+def test_a_request_holds_no_worker_while_it_pauses(rig, monkeypatch):
+    monkeypatch.setattr(resume, "PAUSE_SECONDS", (60,))
+    rig.decode.script = [generating(0)]
+    connection = rig.begin()
+    eventually(lambda: rig.counts("preemptions") and rig.idle())
+    connection.close()
+    eventually(lambda: rig.counts("requests") == {"cancelled": 1})
+    assert len(rig.prefill.calls) == 1
+
+
+@pytest.mark.parametrize("stop", ["recomputed", ["a", "recomputed"]])
+def test_the_clients_own_stop_string_is_an_ending(rig, stop):
+    rig.decode.script = [generating(1), unmarked]
+    assert rig.create(stop=stop).choices[0].stop_reason == "recomputed"
+    assert rig.counts("preemptions") == {"resumed": 1}
+
+
+def test_tokens_are_asked_for_only_where_a_preemption_can_end_a_request(start):
+    rig = start()
+    assert rig.text(stream=True, extra_body={FIELD: {"steps": [[1]]}}) == TEXT
+    assert FIELD not in rig.prefill.calls[0].body | rig.decode.calls[0].body
+
+
+def test_a_refusal_does_not_quote_our_field(rig):
+    rig.prefill.script = [fake.reply(400, lambda call: f"bad input: {call.body}")]
+    response = rig.post('{"prompt": 1}')
+    assert response.status_code == 400
+    assert "kvbaton" not in response.text
+
+
+@pytest.mark.parametrize("fault", [fake.fail_transfer("cut"), fake.reply(400, "no"), fake.hang_up])
+def test_no_fault_makes_decode_run_a_request_whole(start, fault):
+    rig = start(decode=[FakeWorker("decode", runs_whole=False)])
+    rig.decode.habit = fault
+    assert rig.text() == TEXT
+    assert all(call.params for call in rig.decode.calls)
+    assert rig.prefill.calls[-1].body == {"model": fake.MODEL, "prompt": "Hello", "stream": False}
+
+
+def test_split_never_says_that_its_decode_worker_cannot_prefill(start):
+    rig = start(decode=[FakeWorker("decode", runs_whole=False)], split="never")
+    with pytest.raises(openai.InternalServerError, match=r"does not split.*decode-0 cannot prefill"):
+        rig.text()
+    assert rig.http.get("/ready").status_code == 503
+    assert rig.decode.calls == []
+
+
+def test_generated_text_is_never_taken_for_a_preemption(rig):
+    said = fake.event({"choices": [{"index": 0, "text": '"stop_reason":"recomputed"'}]})
+    rig.decode.script = [fake.stream(said, DONE)]
+    assert begun(rig) == said + DONE
+
+
+@given(st.lists(st.tuples(st.text(max_size=4) | st.just("\n:kvbaton [1],"), st.none() | st.integers(0, 9))))
+def test_marks_come_off_and_leave_the_events_as_they_were(words):
+    plain = [fake.event({"text": word}) for word, _ in words]
+    marks = [None if token is None else f"[{token}]," for _, token in words]
+    sent = b"".join(marked(event, mark) if mark else event for event, mark in zip(plain, marks, strict=True))
+    assert events.unmarked(sent) == (b"".join(plain), "".join(filter(None, marks)).encode() or None)
