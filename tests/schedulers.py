@@ -17,6 +17,11 @@ def _asked(request, name):
     return (request.sampling_params.extra_args or {}).get(name)
 
 
+def recomputed(request_id):
+    """`tests/ascend/test_recompute.py` checks it against vllm-ascend's own."""
+    return EngineCoreOutput(request_id, [], finish_reason=FinishReason.STOP, stop_reason="recomputed")
+
+
 class Scripted(Scheduler):
     def update_from_output(self, scheduler_output, model_runner_output):
         for request_id, row in model_runner_output.req_id_to_index.items():
@@ -68,8 +73,6 @@ class Recomputing(DecodeOnly):
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         while self._given_back:
             request = self._given_back.pop()
-            ending = EngineCoreOutput(
-                request.request_id, [], finish_reason=FinishReason.STOP, stop_reason="recomputed"
-            )
+            ending = recomputed(request.request_id)
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.insert(0, ending)
         return outputs

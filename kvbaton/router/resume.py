@@ -53,7 +53,7 @@ class Generation:
             answer = self._reply.answer
             if not self._steps:
                 prefill = self._reply.prefill
-                self._opening, self._details = b"", prefill and rewrite.details_of(prefill.body)
+                self._opening, self._details = b"", rewrite.details_of(prefill.body) if prefill else None
             if answer.code != 200:
                 return answer
             body = self._edited(answer.body) if answer.stream else self._edited_whole(answer.body)
