@@ -12,6 +12,7 @@ from kvbaton.spec.flags import has_flag
 
 _RECURRENT = "recurrent state"
 _SLIDING = "sliding-window attention"
+_MLA = "multi-head latent attention (MLA)"
 _LAYER_KINDS = {
     "conv": _RECURRENT,
     "linear_attention": _RECURRENT,
@@ -33,10 +34,12 @@ def check_fit(spec: Spec, role: Role, config: Mapping[str, Any]) -> None:
     kinds = _unsupported_caches(config)
     if has_flag(args, "--disable-sliding-window"):
         kinds.discard(_SLIDING)
-    if kinds:
+    if spec.accelerator in ("ascend", "cuda"):
+        kinds.discard(_MLA)
+    if kinds and not spec.kv_transfer.is_upstream:
         raise KvbatonError(
             f"{spec.model} uses {' and '.join(sorted(kinds))}, which kvbaton cannot hand over yet: "
-            "choose a model with dense or grouped-query attention"
+            "choose a model with dense or grouped-query attention, or set kvTransfer.connector to upstream"
         )
 
     if spec.accelerator in (None, "cpu") and any(_count(config, key) for key in _EXPERT_COUNTS):
@@ -88,7 +91,7 @@ def _unsupported_caches(config: Mapping[str, Any]) -> set[str]:
     layers = config.get("layer_types")
     kinds = {kind for name, kind in _LAYER_KINDS.items() if isinstance(layers, list) and name in layers}
     if config.get("kv_lora_rank"):
-        kinds.add("multi-head latent attention (MLA)")
+        kinds.add(_MLA)
     return kinds
 
 

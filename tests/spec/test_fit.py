@@ -8,9 +8,9 @@ GROUPED = {"num_attention_heads": 12, "num_key_value_heads": 2}
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
 
 
-def check(config, size=1, args=()):
-    spec = Spec.model_validate({"model": "a/b", "decode": {"tensorParallel": size}, "engineArgs": args})
-    check_fit(spec, "decode", config)
+def check(config, size=1, args=(), **fields):
+    fields |= {"model": "a/b", "decode": {"tensorParallel": size}, "engineArgs": args}
+    check_fit(Spec.model_validate(fields), "decode", config)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,12 @@ def test_only_sizes_that_fit_the_heads_pass_and_the_rest_are_told_which(config, 
 def test_an_unsupported_cache_is_refused_by_name(config, kind):
     with pytest.raises(KvbatonError, match=kind):
         check(config)
+    check(config, kvTransfer={"connector": "upstream"})
+
+
+@pytest.mark.parametrize("accelerator", ["ascend", "cuda"])
+def test_mla_is_refused_only_on_a_cpu(accelerator):
+    check({"kv_lora_rank": 512}, accelerator=accelerator)
 
 
 @pytest.mark.parametrize(
