@@ -2,8 +2,12 @@ BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Further flags for the command behind a target, such as: make serve ARGS='--prefill-tp 3'
 ARGS ?=
+# Runs on every tested release of vLLM.
+SCHEDULING := tests/engine/test_async_scheduling.py
+# Makes vllm-ascend's environment a plain vLLM on the CPU.
+WITHOUT_NPU := VLLM_TARGET_DEVICE=cpu VLLM_PLUGINS= PYTHONPATH=kvbaton/cli/startup KVBATON_HIDDEN_MODULES=torch_npu
 
-.PHONY: help setup serve test test-all test-ascend test-cluster images lint generate bench pins
+.PHONY: help setup serve test test-all test-ascend test-oldest test-device test-cluster triton images lint generate bench pins
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -15,15 +19,26 @@ setup: ## Build .venv, if anything has changed
 serve: setup ## Serve a small model on port 8000
 	@exec $(BIN)/kvbaton serve '$(MODEL)' $(ARGS)
 
-test: setup ## Run all tests but the slow ones and those on Kubernetes
+triton: setup
+	@bash scripts/setup-triton.sh
+
+test: triton ## Run all tests but the slow ones and those on Kubernetes
 	$(BIN)/pytest -m 'not slow and not cluster' $(ARGS)
 
-test-all: setup ## Run all tests but those on Kubernetes
+test-all: triton ## Run all tests but those on Kubernetes
 	$(BIN)/pytest -m 'not cluster' $(ARGS)
 
 test-ascend: ## Run the tests against the real vllm-ascend, with no NPU; ARGS='-m ascend' adds the slow ones
 	@bash scripts/setup-ascend.sh
 	.venv-ascend/bin/pytest tests/ascend -m 'not slow' $(ARGS)
+	$(WITHOUT_NPU) .venv-ascend/bin/pytest $(SCHEDULING)
+
+test-oldest: setup ## Run a hand-over on real engines of the oldest vLLM that kvbaton takes
+	@bash scripts/setup-oldest.sh
+	env -u PYTHONDONTWRITEBYTECODE .venv-oldest/bin/pytest tests/engine/test_smoke.py $(SCHEDULING) $(ARGS)
+
+test-device: ## Test this machine's NPUs or GPUs, in the Python that has its vLLM: PYTHON, or python3
+	@bash scripts/test-device.sh $(ARGS)
 
 test-cluster: setup ## Run the tests on a real Kubernetes of their own; needs root
 	tests/cluster/harness.sh test $(ARGS)

@@ -3,6 +3,8 @@
 One thread moves a prompt's scattered blocks through one slot, a frame at a time. The copy is the faster of
 torch's `index_select` and a compiled loop of one `memcpy` per block. Contestants take turns, each starts
 from the same state of the processor's caches, and each keeps its best time. Speeds count cache bytes.
+
+Beside a vLLM for CUDA or Ascend, it measures that accelerator instead: see `benchmarks/device.py`.
 """
 
 import argparse
@@ -17,12 +19,14 @@ import numba
 import numpy as np
 import torch
 
+from benchmarks import device
 from kvbaton.kernels.cpu import CpuKernels
 from kvbaton.kernels.wire import DTYPES, Blocks, Lines, Pages
 from kvbaton.kv_transfer import codec
 from kvbaton.kv_transfer.layout import CPU_LAYOUTS
 from kvbaton.kv_transfer.planes import Plane, Shard
 from kvbaton.protocol.messages import Format, Piece
+from tests.device import machine
 
 TOKENS = 2048
 TARGET = 0.5
@@ -152,9 +156,12 @@ def main() -> int:
     parser.add_argument(
         "--warm", action="store_true", help="start from a run of the same work, not from memory"
     )
+    parser.add_argument("--device", action="store_true", help="measure a CPU as an accelerator is measured")
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    if options.device or machine.chosen() != "cpu":
+        return device.main(options.repeats, SHAPES["8B"].layers)
 
     print(f"| shape | layout | dtype | copy GB/s | {' | '.join(COLUMNS)} |\n" + "|---" * 8 + "|")
     ratios = []

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
+from kvbaton.cli.installation import installed_accelerator
 from kvbaton.spec.launch import Launch
 
 # The `vllm` command looks for a distribution named `vllm`, which the CPU build is not.
@@ -42,7 +43,8 @@ def arguments(launch: Launch, python: str) -> list[str]:
 
 def _mismatched_companions() -> list[str]:
     """vLLM requires these, and their default builds are for CUDA: beside a CPU torch they fail to import."""
-    if _build("torch") != "cpu":
+    # Ascend has a CPU torch too, with companions that suit it and that vllm-ascend imports.
+    if _build("torch") != "cpu" or installed_accelerator() == "ascend":
         return []
     return [name for name in _TORCH_COMPANIONS if _build(name) not in ("cpu", None)]
 

@@ -8,7 +8,13 @@ from importlib.util import find_spec
 from kvbaton.errors import KvbatonError
 from kvbaton.spec.versions import caveat
 
-_MODULES = ("vllm", "torch", "mooncake", "numba", "zmq")
+_MODULES = ("vllm", "torch", "mooncake", "zmq")
+# By accelerator: what its kernels import, and how to get all that it needs.
+_BUILDS = {
+    "ascend": (("torch_npu",), "install kvbaton with its [ascend] extra in vllm-ascend's image"),
+    "cpu": (("numba",), "install kvbaton with its [cpu] extra, or run `make setup` in a checkout"),
+    "cuda": (("triton",), "install kvbaton with its [cuda] extra"),
+}
 
 # Mooncake links to all three, even for TCP. Each with its package on Debian and on Fedora.
 SYSTEM_LIBRARIES = {
@@ -18,14 +24,24 @@ SYSTEM_LIBRARIES = {
 }
 
 
-def check_installation() -> None:
+def installed_accelerator() -> str:
+    """A build of vLLM runs on one kind of device, whatever else the machine has."""
+    if find_spec("vllm_ascend"):
+        return "ascend"
+    build = next(iter(metadata.distributions(name="vllm")), None)  # PyPI's CPU build has another name
+    return "cpu" if build is None or "cpu" in build.version else "cuda"
+
+
+def check_installation(accelerator: str = "cpu") -> None:
     if sys.platform != "linux":
         raise KvbatonError(f"engines need Linux, and this is {sys.platform}: use a Linux VM or container")
-    if modules := [name for name in _MODULES if find_spec(name) is None]:
+    needed, cure = _BUILDS[accelerator]
+    if find_spec("vllm") and (installed := installed_accelerator()) != accelerator:
         raise KvbatonError(
-            f"engines need {', '.join(modules)}: install kvbaton with its [cpu] extra, "
-            "or run `make setup` in a checkout"
+            f"accelerator is {accelerator}, but this vLLM is built for {installed}: leave it out, or {cure}"
         )
+    if modules := [name for name in (*_MODULES, *needed) if find_spec(name) is None]:
+        raise KvbatonError(f"engines need {', '.join(modules)}: {cure}")
     if libraries := missing_libraries():
         raise KvbatonError(f"{install_advice(libraries)}, or without root run `make setup` in a checkout")
 

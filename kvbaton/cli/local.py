@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from kvbaton.cli import report
+from kvbaton.cli.installation import installed_accelerator
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import API_KEY_VARIABLE
 from kvbaton.protocol.descriptor import Role
@@ -14,6 +15,7 @@ from kvbaton.spec.pods import KvScales, Network, Weights
 
 def without_cluster(spec: Spec) -> Spec:
     """Weights come from the folder that pods would mount, if this machine has it, under the same name."""
+    spec = spec.model_copy(update={"accelerator": spec.accelerator or installed_accelerator()})
     spec = spec.model_copy(update={"network": Network()})  # it names the interface of a cluster's nodes
     spec = _with_local_scales(spec)
     weights = spec.weights

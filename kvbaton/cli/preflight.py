@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 
 from kvbaton.cli import report
 from kvbaton.cli.installation import check_installation, version_caveats
-from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.cache import Checkpoint, check_cache
 from kvbaton.spec.deployment import Spec
@@ -15,11 +14,7 @@ from kvbaton.spec.fit import check_fit
 
 def preflight(spec: Spec, roles: Mapping[Role, Mapping[str, str]]) -> dict[Role, Checkpoint]:
     """`roles` has the variables that each role's engines will get, beyond this process's own."""
-    if spec.accelerator not in (None, "cpu"):
-        raise KvbatonError(
-            f"accelerator is {spec.accelerator}, but this version has kernels for the CPU only: set it to cpu"
-        )
-    check_installation()
+    check_installation(spec.accelerator or "cpu")
     for warning in version_caveats():
         report.complain("warning", warning)
     checkpoints = {}

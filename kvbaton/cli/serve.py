@@ -18,6 +18,7 @@ import msgspec
 from kvbaton.cli import local, report, watch
 from kvbaton.cli.addresses import LOOPBACK, address_of, reserve, reserve_engine, url_of
 from kvbaton.cli.cache import with_scales
+from kvbaton.cli.devices import deal_devices
 from kvbaton.cli.engine import command
 from kvbaton.cli.lifetime import first_of, run_until_stopped
 from kvbaton.cli.machine import this_machine
@@ -59,8 +60,12 @@ def serve(spec: Spec, *, host: str, port: int, api_key: str | None) -> None:
         with contextlib.ExitStack() as trial:
             _plan(spec, envs, {}, trial)  # whatever it refuses, it refuses before a calibration
         found = preflight(spec, envs)
+        devices = deal_devices(spec, envs)
         spec, found["decode"] = with_scales(spec, found["decode"], envs["decode"], calibrate=True)
-        engines = _plan(spec, envs, found, sockets)
+        engines = [
+            replace(engine, launch=replace(engine.launch, env={**engine.launch.env, **own}))
+            for engine, own in zip(_plan(spec, envs, found, sockets), devices, strict=True)
+        ]
         run_until_stopped(_supervise(spec, engines, front, api_key))
 
 

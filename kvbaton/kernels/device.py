@@ -34,7 +34,7 @@ class DeviceKernels(ABC):
         self._runtime = runtime
         self._inverses = WeakKeyDictionary[Scales, Inverses]()
         runtime.set_device(self._device)
-        self._stream = runtime.Stream()
+        self.stream = runtime.Stream()
 
     def fence(self) -> Fence:
         event = self._runtime.Event()
@@ -88,7 +88,7 @@ class DeviceKernels(ABC):
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:
         self._runtime.set_device(self._device)  # each thread starts on device 0, or on none
-        with self._runtime.stream(self._stream):
+        with self._runtime.stream(self.stream):
             try:
                 yield
             finally:
@@ -97,7 +97,8 @@ class DeviceKernels(ABC):
     def _checked(
         self, runs: Sequence[Run], blocks: Blocks, wire: torch.Tensor, packing: bool, scales: Scales | None
     ) -> list[Run]:
-        check_runs(self._geometry, runs, blocks, wire, packing=packing, scales=scales)
+        # Python walks a list several times faster than an array.
+        check_runs(self._geometry, runs, cast(Blocks, blocks.tolist()), wire, packing=packing, scales=scales)
         runs = [run for run in runs if run.heads and run.start < run.stop]
         for run in runs:
             if run.offset % ALIGNMENT and run.encoding != Encoding.ZERO:

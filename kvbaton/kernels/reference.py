@@ -84,8 +84,17 @@ def as_lines(rows: torch.Tensor, lines: Lines) -> torch.Tensor:
 
 
 def read_rows(pages: Pages, blocks: Blocks, head: int, heads: int, start: int, stop: int) -> torch.Tensor:
-    """A copy of tokens [start, stop), as [token, head, channel] in the cache's dtype."""
-    return pages.view[:, head : head + heads][_index(pages, blocks, start, stop)].flatten(2)
+    """A copy on the host of tokens [start, stop), as [token, head, channel] in the cache's dtype."""
+    first, skipped = divmod(start, pages.block_size)
+    # Block by block, since to index a view with gaps an NPU may first copy all of it.
+    used = blocks[first : -(-stop // pages.block_size)].tolist()
+    held = [pages.view[block, head : head + heads].cpu() for block in used]
+    rows = (
+        torch.cat(held, dim=1)
+        if held
+        else pages.view.new_empty(heads, 0, *pages.view.shape[3:], device="cpu")
+    )
+    return rows.flatten(3).flatten(1, 2).transpose(0, 1)[skipped : skipped + stop - start]
 
 
 def squared_error(
@@ -102,7 +111,7 @@ def squared_error(
         if not pages.view.is_floating_point():
             continue  # bytes that travel as they are, and whose size says nothing of the values
         for group, tiles in _groups(pages, run, wire):
-            rows = read_rows(pages, blocks, run.head, run.heads, group.start, group.stop).cpu().double()
+            rows = read_rows(pages, blocks, run.head, run.heads, group.start, group.stop).double()
             received = _decode(pages, group, tiles.cpu(), DTYPES[run.dtype])
             if run.encoding == Encoding.STATIC:
                 received = received / _inverse(scales, run).double()

@@ -51,7 +51,7 @@ def test_a_bad_flag_ends_serve_in_one_line(refusal, model, flags, message):
         (["serve", ".", "--port", 0], ". has no config.json"),
         (["prefill", "a/b", "--host", "0.0.0.0", "--port", 0], "set VLLM_HOST_IP"),
         (["decode", "a/b", "--port", 0, "--interface", "eth99"], "there is no interface 'eth99' here"),
-        (["decode", "a/b", "--port", 0, "--accelerator", "cuda"], "kernels for the CPU only"),
+        (["decode", "a/b", "--port", 0, "--accelerator", "cuda"], "this vLLM is built for cpu"),
         (["decode", "a/b", "--tp", 2, "--nodes", 2], "give every node --leader"),
         (["decode", "a/b", "--tp", 2, "--nodes", 2, "--leader", "localhost:1"], "with no port"),
         (["decode", "a/b", "--node-rank", 1], "--node-rank is 1 and --nodes is 1"),
@@ -73,7 +73,7 @@ def test_a_bad_command_ends_in_one_line(refusal, args, message):
     ("line", "message"),
     [
         ("  prefil: {}", "chat.yaml: spec.prefil is not a field: did you mean prefill?"),
-        ("  accelerator: ascend", "kernels for the CPU only"),
+        ("  accelerator: ascend", "accelerator is ascend, but this vLLM is built for cpu"),
     ],
 )
 def test_a_bad_manifest_ends_in_one_line(refusal, tmp_path, line, message):

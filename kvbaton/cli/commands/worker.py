@@ -49,7 +49,7 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
             Executor | None, Option(help="What starts the ranks.", show_default="native")
         ] = None,
         accelerator: Annotated[
-            Accelerator | None, Option(help="What they run on.", show_default="cpu")
+            Accelerator | None, Option(help="What they run on.", show_default="that of the installed vLLM")
         ] = None,
         transport: Annotated[
             Transport | None, Option(help="What Mooncake uses.", show_default="auto")

@@ -18,13 +18,10 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
-def pointer(address, DTYPE: tl.constexpr):
-    if DTYPE == FLOAT32:
-        return address.to(tl.pointer_type(tl.int32))
-    elif DTYPE == INT8:
-        return address.to(tl.pointer_type(tl.int8))
-    else:
-        return address.to(tl.pointer_type(tl.int16))
+def pointer(address, DTYPE: tl.constexpr, ALIGNMENT: tl.constexpr):
+    """The hint is given here because one on the result of a call is lost when the call is inlined."""
+    bits: tl.constexpr = tl.int32 if DTYPE == FLOAT32 else tl.int8 if DTYPE == INT8 else tl.int16
+    return tl.multiple_of(address.to(tl.pointer_type(bits)), ALIGNMENT)
 
 
 @triton.jit

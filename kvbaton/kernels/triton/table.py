@@ -9,7 +9,7 @@ import torch
 from kvbaton.kernels.wire import DTYPES, GROUP, Pages
 
 VECTOR = 16  # bytes in a GPU's widest load
-_CHANNELS = 64  # for each program. By GROUP tokens, that is 32 values for each thread of 8 warps.
+_CHANNELS = 32  # for each program. By GROUP tokens, that is 16 values for each thread of 8 warps.
 
 
 class Record(NamedTuple):

@@ -17,7 +17,12 @@ _GROUP, _STEP, _MIN_SCALE, _VECTOR = map(tl.constexpr, (wire.GROUP, wire.STEP, w
 _CHANNEL = tl.constexpr(int(wire.Lines.CHANNEL))
 _C8, _ZERO = tl.constexpr(int(wire.Encoding.C8)), tl.constexpr(int(wire.Encoding.ZERO))
 _INFINITY = tl.constexpr(float("inf"))
-_AT = tl.constexpr(Record(*range(len(Record._fields))))
+# Where a record's fields lie. A kernel can see only globals that are constants themselves.
+_AT = Record(*map(tl.constexpr, range(len(Record._fields))))
+_CACHE, _INVERSE, _WIRE, _FIRST_TILE = _AT.cache, _AT.inverse, _AT.wire, _AT.first_tile
+_LINES, _ENCODING, _HEADS = _AT.lines, _AT.encoding, _AT.heads
+_START, _STOP, _READ_START, _READ_STOP = _AT.start, _AT.stop, _AT.read_start, _AT.read_stop
+_TOKEN_BYTES, _TILE_BYTES = _AT.token_bytes, _AT.tile_bytes
 
 # Places in the table. The compiler would otherwise make a kernel for each way that they divide by 16.
 _PLACES = ("owners", "blocks")
@@ -27,7 +32,7 @@ _PLACES = ("owners", "blocks")
 def pack(table, owners, blocks, FORM: tl.constexpr, WIRE: tl.constexpr, INVERSE: tl.constexpr):
     """WIRE is the runs' dtype, and INVERSE that of their static scales."""
     run = table + tl.load(table + owners + tl.program_id(0))
-    if tl.load(run + _AT.lines) == _CHANNEL:
+    if tl.load(run + _LINES) == _CHANNEL:
         _pack(table, run, table + blocks, FORM, WIRE, INVERSE, True)
     else:
         _pack(table, run, table + blocks, FORM, WIRE, INVERSE, False)
@@ -36,7 +41,7 @@ def pack(table, owners, blocks, FORM: tl.constexpr, WIRE: tl.constexpr, INVERSE:
 @triton.jit(do_not_specialize=_PLACES)
 def unpack(table, owners, blocks, FORM: tl.constexpr):
     run = table + tl.load(table + owners + tl.program_id(0))
-    if tl.load(run + _AT.lines) == _CHANNEL:
+    if tl.load(run + _LINES) == _CHANNEL:
         _unpack(run, table + blocks, FORM, True)
     else:
         _unpack(run, table + blocks, FORM, False)
@@ -63,7 +68,7 @@ def _pack(
         if WIRE == INT8:
             steps = _static(status, run, head, values, FORM, INVERSE, BY_CHANNEL)
             _store(tile, skipped, count, steps, FORM, INT8, BY_CHANNEL)
-        elif tl.load(run + _AT.encoding) == _C8:
+        elif tl.load(run + _ENCODING) == _C8:
             _pack_c8(tile, skipped, count, values, read, FORM, BY_CHANNEL)
         elif FORM.dtype == WIRE:
             _store(tile, skipped, count, bits, FORM, WIRE, BY_CHANNEL)
@@ -74,7 +79,7 @@ def _pack(
 @triton.jit
 def _static(status, run, head, values, FORM: tl.constexpr, INVERSE: tl.constexpr, BY_CHANNEL: tl.constexpr):
     _, channels = _share(FORM, BY_CHANNEL)
-    inverses = pointer(tl.load(run + _AT.inverse), INVERSE) + head * FORM.width
+    inverses = pointer(tl.load(run + _INVERSE), INVERSE, 1) + head * FORM.width
     inverse = widen(tl.load(inverses + channels, mask=channels < FORM.width, other=0), INVERSE)
     if FORM.dtype != INVERSE:
         values = widen(narrow(values, INVERSE), INVERSE)
@@ -107,7 +112,7 @@ def _pack_c8(tile, skipped, count, values, read, FORM: tl.constexpr, BY_CHANNEL:
 @triton.jit
 def _unpack(run, blocks, FORM: tl.constexpr, BY_CHANNEL: tl.constexpr):
     cells, written, _, tile, skipped, count = _locate(run, blocks, FORM, BY_CHANNEL)
-    encoding = tl.load(run + _AT.encoding)
+    encoding = tl.load(run + _ENCODING)
     if encoding == _ZERO:
         tl.store(cells, 0, mask=written)
     elif encoding != _C8:
@@ -138,20 +143,20 @@ def _share(FORM: tl.constexpr, BY_CHANNEL: tl.constexpr):
 def _locate(run, blocks, FORM: tl.constexpr, BY_CHANNEL: tl.constexpr):
     """The cache's cells and their mask, the head within the run, and the tile: its address in the wire, how
     many of its group's tokens come before it, and how many it has."""
-    start, heads = tl.load(run + _AT.start).to(tl.int32), tl.load(run + _AT.heads).to(tl.int32)
-    index = tl.program_id(0) - tl.load(run + _AT.first_tile).to(tl.int32)
+    start, heads = tl.load(run + _START).to(tl.int32), tl.load(run + _HEADS).to(tl.int32)
+    index = tl.program_id(0) - tl.load(run + _FIRST_TILE).to(tl.int32)
     group, head = index // heads, index % heads
     origin = (start // _GROUP + group) * _GROUP
     first = tl.maximum(start, origin)
-    count = tl.minimum(tl.load(run + _AT.stop).to(tl.int32), origin + _GROUP) - first
-    token_bytes, tile_bytes = tl.load(run + _AT.token_bytes), tl.load(run + _AT.tile_bytes)
+    count = tl.minimum(tl.load(run + _STOP).to(tl.int32), origin + _GROUP) - first
+    token_bytes, tile_bytes = tl.load(run + _TOKEN_BYTES), tl.load(run + _TILE_BYTES)
     earlier = heads * ((first - start) * token_bytes + group * tile_bytes)
-    tile = tl.load(run + _AT.wire) + earlier + head * (count * token_bytes + tile_bytes)
+    tile = tl.load(run + _WIRE) + earlier + head * (count * token_bytes + tile_bytes)
 
     tokens, channels = _share(FORM, BY_CHANNEL)
     tokens += origin
-    read = tokens >= tl.load(run + _AT.read_start).to(tl.int32)
-    read &= tokens < tl.load(run + _AT.read_stop).to(tl.int32)
+    read = tokens >= tl.load(run + _READ_START).to(tl.int32)
+    read &= tokens < tl.load(run + _READ_STOP).to(tl.int32)
     block, row = tl.load(blocks + tokens // FORM.block_size, mask=read, other=0), tokens % FORM.block_size
     rows = block * FORM.block_stride + head.to(tl.int64) * FORM.head_stride
     rows += (row // FORM.tile_tokens).to(tl.int64) * FORM.token_tile_stride
@@ -161,7 +166,7 @@ def _locate(run, blocks, FORM: tl.constexpr, BY_CHANNEL: tl.constexpr):
     else:
         columns = channels // FORM.tile_channels * FORM.channel_tile_stride
         columns += channels % FORM.tile_channels * FORM.channel_stride
-    cache = tl.multiple_of(pointer(tl.load(run + _AT.cache), FORM.dtype), FORM.alignment)
+    cache = pointer(tl.load(run + _CACHE), FORM.dtype, FORM.alignment)
     return cache + rows + columns, read & (channels < FORM.width), head, tile, first - origin, count
 
 
@@ -189,9 +194,9 @@ def _lines(
 ):
     """This program's values in the wire, and their mask. Only a whole tile can move in vectors."""
     tokens, channels = _share(FORM, BY_CHANNEL)
-    first, present = pointer(address, DTYPE), channels < FORM.width
+    first, present = pointer(address, DTYPE, _VECTOR if WHOLE else 1), channels < FORM.width
     if WHOLE:
-        first, count = tl.multiple_of(first, _VECTOR), _GROUP
+        count = _GROUP
     else:
         tokens -= skipped
         present &= (tokens >= 0) & (tokens < count)

@@ -1,0 +1,58 @@
+"""CUDA's kernels with no GPU: run in Triton's interpreter, and compiled for an H100.
+
+Triton is imported only in child processes, since vLLM's CPU build behaves differently where it finds it.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+TRITON = ROOT / ".venv/triton"
+
+pytestmark = pytest.mark.skipif(not TRITON.exists(), reason="scripts/setup-triton.sh installs Triton")
+
+
+def with_triton(*args, **env):
+    env = {**os.environ, "PYTHONPATH": str(TRITON), "TRITON_CACHE_DIR": str(TRITON / "cache"), **env}
+    done = subprocess.run([sys.executable, "-m", *args], env=env, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("files", "marks"),
+    [
+        (["test_kernels.py"], "not slow"),
+        pytest.param(["test_kernels.py", "test_edges.py"], "slow", marks=pytest.mark.slow),
+    ],
+    ids=["quick", "slow"],
+)
+def test_the_device_tests_pass_in_the_interpreter(files, marks):
+    paths = [f"tests/device/{name}" for name in files]
+    with_triton("pytest", *paths, "-q", "-m", marks, KVBATON_TEST_DEVICE="triton", TRITON_INTERPRET="1")
+
+
+@pytest.mark.parametrize(
+    "cache",
+    [
+        "cuda-nhd bfloat16 128 C8",
+        pytest.param("cuda-cut-blocks float16 80 C8", marks=pytest.mark.slow),
+        pytest.param("cuda-hnd float32 512 C8", marks=pytest.mark.slow),
+        pytest.param("cuda-hnd bfloat16 128 STATIC", marks=pytest.mark.slow),
+    ],
+)
+def test_the_compiled_kernels_move_vectors_and_round_as_the_reference_does(cache):
+    kernels = json.loads(with_triton("tests.kernels.triton_ptx", *cache.split()))
+    for ptx in kernels.values():
+        assert re.search(r"ld\.global\.v4\.b32", ptx)
+        assert re.search(r"st\.global\.v4\.b32", ptx)
+        # Without `.rn`, ptxas is free to fuse a multiply and an add itself.
+        inexact = re.findall(r"\b(?:fma\S*|\S+\.(?:approx|full|ftz)\S*|(?:mul|add|sub)\.f32\S*)", ptx)
+        assert not inexact
+    assert ("div.rn.f32" in kernels["pack"]) == cache.endswith("C8")
