@@ -1,6 +1,10 @@
 """Attention over an int8 cache, against torch's own over the same values as floats."""
 
 import dataclasses
+import os
+import platform
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -185,3 +189,13 @@ def test_tensors_of_another_dtype_or_shape_are_refused(name, change):
     setattr(step, name, change(getattr(step, name)))
     with pytest.raises(ValueError, match=r"attention wants|multiples of 16"):
         step.attend()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is x86's")
+def test_the_same_tests_pass_when_compiled_for_avx2_alone(tmp_path):
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "-p", "no:cacheprovider", __file__]
+    environment = os.environ | avx2 | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

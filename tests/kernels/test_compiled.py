@@ -59,15 +59,16 @@ precompile()
 CROSS_COMPILE = """
 import numba
 from llvmlite import binding
+from kvbaton.kernels.attention import jobs
 from kvbaton.kernels.cpu import compiled, frames
 
-dispatcher = numba.njit(compiled.load().signatures, error_model="numpy")(frames.transfer)
+dispatcher = numba.njit({signatures}, error_model="numpy")({function})
 # This processor's back end has already put its own operations into Numba's reference counting.
 source = dispatcher.inspect_llvm(dispatcher.signatures[0]).replace("@llvm.x86.atomic", "@atomic")
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 for architecture, cpu in (("x86_64", "sapphirerapids"), ("aarch64", "neoverse-n1")):
-    machine = binding.Target.from_triple(f"{architecture}-unknown-linux-gnu").create_target_machine(cpu)
+    machine = binding.Target.from_triple(architecture + "-unknown-linux-gnu").create_target_machine(cpu)
     module = binding.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     print(machine.emit_assembly(module))
@@ -126,8 +127,12 @@ def test_with_no_folder_for_a_cache_the_kernels_warn_and_compile(installed):
 
 
 @pytest.mark.slow
-def test_the_vector_loops_compile_for_avx512_and_arm64():
-    done = python(CROSS_COMPILE, ROOT)
+@pytest.mark.parametrize(
+    ("function", "signatures"),
+    [("frames.transfer", "compiled.load().signatures"), ("jobs.run", "[(numba.int64,) * 3]")],
+)
+def test_the_vector_loops_compile_for_avx512_and_arm64(function, signatures):
+    done = python(CROSS_COMPILE.format(function=function, signatures=signatures), ROOT)
     assert done.returncode == 0, done.stderr
     assert "%zmm" in done.stdout
     assert "v0.4s" in done.stdout

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from llvmlite import binding
 
-from kvbaton.kernels.attention import jobs
+from kvbaton.kernels.attention import jobs, loops
 from kvbaton.kernels.attention.loops import LANES
 from kvbaton.kernels.cpu import compiled
 from kvbaton.kernels.wire import DTYPES
@@ -22,7 +22,8 @@ _TILE_ROWS = 24  # query rows that read a block while it is in the processor's f
 _GRAIN = 16  # tokens that are worth waking a thread for, to write or merge
 # Float32 sums that a loop keeps in registers: half of what there is room for.
 _REGISTERS = 256 if binding.get_host_cpu_features().get("avx512f") else 64
-_VERSION = compiled.fingerprint(*sorted(Path(__file__).parent.glob("*.py")))
+_VERSION = compiled.fingerprint(Path(jobs.__file__), Path(loops.__file__))
+_FLOATS: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
 
 
 class Batch(NamedTuple):
@@ -49,8 +50,8 @@ class C8Attention:
         self._scales = 1 / self._inverses
         self._scales[0] *= softmax_scale * math.log2(math.e)
         self._run = _load()
-        self._job = np.zeros(1, jobs.JOB)
-        self._fields = self._job[0]
+        job = np.zeros(1, jobs.JOB)
+        self._fields, self._job = job[0], job.ctypes.data
         self._set(heads=self._heads, group=group, width=self._width, registers=_REGISTERS)
         self._set(dtype=DTYPES.index(inverses.dtype), itemsize=inverses.element_size())
         self._set(inverses=self._inverses.data_ptr(), scales=self._scales.data_ptr())
@@ -122,15 +123,12 @@ class C8Attention:
 
     def _launch(self, stage: int, count: int, grain: int) -> None:
         self._fields["stage"] = stage
-        if self._run(count, grain, self._job.ctypes.data):
+        if self._run(count, grain, self._job):
             raise RuntimeError("torch could not run attention on its threads")
         if self._fields["faults"]:
             raise ValueError(
                 f"a slot or a block table leads outside the cache's {self._fields['blocks']} blocks"
             )
-
-
-_FLOATS: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
 
 
 def _check(tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
