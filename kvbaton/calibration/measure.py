@@ -9,7 +9,7 @@ from kvbaton.protocol.calibration import Cost
 Key = tuple[int, str]  # a layer's number, and one of its planes
 
 # Room above the largest value seen, for text that was not. docs/performance.md compares it with other rules.
-HEADROOM = 1.25
+HEADROOM = 1.1
 _SMALLEST = 2.0**-14  # an engine in fp16 must be able to hold a scale and its reciprocal
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import huggingface_hub
+from huggingface_hub import constants, snapshot_download
 
 from kvbaton.calibration import checkpoint
 from kvbaton.errors import KvbatonError
@@ -33,7 +33,7 @@ def model_folder(source: Source) -> Path:
 def _snapshot(source: Source) -> Path:
     try:
         return Path(
-            huggingface_hub.snapshot_download(
+            snapshot_download(
                 source.model,
                 revision=source.revision,
                 token=source.token,
@@ -58,7 +58,7 @@ def stamps(files: Iterable[Path]) -> list[object]:
 def entry(kind: str, key: object) -> Iterator[Path]:
     """The path, which may not exist yet, of what is made from `key`. No other process holds it meanwhile."""
     name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
-    folder = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "kvbaton", kind).absolute()
+    folder = Path(constants.HF_ASSETS_CACHE, "kvbaton", kind).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # The kernel lets go of the lock when its holder dies, however that happens.

@@ -16,6 +16,7 @@ BUILT_IN = Path(__file__).with_name("sample.yaml")
 WINDOW = 512  # tokens
 _PIECE = 2048  # characters. A long text is drawn from in pieces, and only those drawn are tokenized.
 _HELD_OUT = 5  # one window in this many
+_FEWEST_PLACES = 32  # at which rope's angles are sampled
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ def draw(
         )
     held_out = list(runs)[1::_HELD_OUT]
     measured = [run for index, run in enumerate(runs) if index % _HELD_OUT != 1]
+    while rotary and len(measured) < _FEWEST_PLACES:
+        measured.remove(longest := max(measured, key=len))
+        measured += [longest[: len(longest) // 2], longest[len(longest) // 2 :]]
     reach = context if rotary else 0
     return _spread(measured, reach), _spread(held_out, reach)
 
@@ -85,7 +89,10 @@ def _spread(runs: Sequence[tuple[int, ...]], context: int) -> list[Window]:
     """Rope turns each pair of K's channels by its position, and the slow pairs only over thousands of tokens.
 
     It leaves attention within a window as it is, so windows placed all along the context show those turns
-    at no cost.
+    at no cost. Even steps would catch some pair at the same angle every time.
     """
-    last = max(1, len(runs) - 1)
-    return [Window(run, max(0, context - len(run)) * index // last) for index, run in enumerate(runs)]
+    chance, last = random.Random(0), len(runs) - 1
+    shares = [0, *((index + chance.random()) / (last - 1) for index in range(last - 1)), 1]
+    return [
+        Window(run, int(max(0, context - len(run)) * share)) for run, share in zip(runs, shares, strict=False)
+    ]

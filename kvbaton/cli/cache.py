@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvbaton.cli.calibration import perform
+from kvbaton.cli.lifetime import exit_when_stopped
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.calibration import Check, Found, Recall, Source
 from kvbaton.spec.cache import Checkpoint, needs_scales
@@ -13,6 +14,7 @@ from kvbaton.spec.flags import flag_value
 from kvbaton.spec.pods import KvScales
 
 
+@exit_when_stopped()
 def with_scales(
     spec: Spec, checkpoint: Checkpoint, env: Mapping[str, str], *, calibrate: bool
 ) -> tuple[Spec, Checkpoint]:

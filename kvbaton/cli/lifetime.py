@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Callable, Coroutine
+import sys
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 import uvloop
@@ -22,6 +23,22 @@ def run_until_stopped(main: Coroutine[Any, Any, None], drain: Callable[[], None]
     uvloop.run(_stoppable(main, drain))
 
 
+@contextlib.contextmanager
+def exit_when_stopped() -> Iterator[None]:
+    """For long work before the loop runs. A container's first process ignores unhandled signals."""
+    before = {number: signal.signal(number, lambda *_: sys.exit(0)) for number in _stop_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _stop_signals() -> list[int]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
+
+
 async def _stoppable(main: Coroutine[Any, Any, None], drain: Callable[[], None] | None) -> None:
     task = asyncio.create_task(main)
 
@@ -33,10 +50,7 @@ async def _stoppable(main: Coroutine[Any, Any, None], drain: Callable[[], None] 
         elif not task.cancelling():
             task.cancel()
 
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        numbers.append(signal.SIGHUP)
-    for number in numbers:
+    for number in _stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
     reaper = asyncio.create_task(_reap_orphans())
     try:

@@ -64,12 +64,13 @@ def needs_scales(spec: Spec, role: Role, checkpoint: Checkpoint) -> bool:
 
 
 def cache_dtype(spec: Spec, role: Role, checkpoint: Checkpoint) -> str | None:
-    """The value of `--kv-cache-dtype` that the role needs. Grouped-query C8 goes by the description alone."""
-    if spec.accelerator != "ascend" or checkpoint.attention == "grouped":
+    """The value of `--kv-cache-dtype` that the role needs."""
+    if spec.accelerator != "ascend":
         return None
     if checkpoint.attention == "sparse":
         return "int8" if checkpoint.c8 else None
-    # Without it decode stays in floats, and with it prefill would make even its rope int8.
+    # Without it MLA's decode stays in floats, and graphs read a grouped-query int8 cache as floats.
+    # With it, all of prefill's cache would be int8.
     return "int8" if needs_scales(spec, role, checkpoint) else None
 
 
@@ -122,8 +123,8 @@ def check_cache(spec: Spec, checkpoint: Checkpoint) -> None:
 
 
 def _check_loader(spec: Spec, checkpoint: Checkpoint) -> None:
-    args = spec.args_of("decode")
-    method = flag_value(args, "--quantization") or flag_value(args, "-q") or checkpoint.quantization
+    args = ["--quantization" if arg == "-q" else arg for arg in spec.args_of("decode")]
+    method = flag_value(args, "--quantization") or checkpoint.quantization
     if method not in (None, "ascend"):
         raise KvbatonError(
             f"{spec.model} is quantized by {method}, and vllm-ascend loads C8 scales only beside float or "

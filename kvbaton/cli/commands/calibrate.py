@@ -47,7 +47,9 @@ def calibrate(
     _check_output(output)
     from kvbaton.cli.model import read_checkpoint
 
-    check_measurable(model, read_checkpoint(model, [f"--revision={revision}"] if revision else []))
+    check_measurable(
+        model, read_checkpoint(model, [f"--revision={revision}"] if revision else [], ask_hub=True)
+    )
     report = perform(Calibrate(Source(model, revision), samples, tokens, str(output)), Report, {})
     say(_table(report))
     worst = max(report.costs, key=lambda cost: cost.clipped)
