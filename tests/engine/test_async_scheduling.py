@@ -1,0 +1,134 @@
+"""Both connectors under vLLM's asynchronous scheduler, over real Mooncake. It runs on each tested release."""
+
+import random
+import time
+import uuid
+
+import msgspec
+import pytest
+
+from kvbaton.protocol.transfer import DecodeParams, PrefillParams
+from tests.engine.handover import tokens
+
+pytestmark = pytest.mark.slow
+
+LENGTH = 4
+
+
+class Pair:
+    def __init__(self, folder):
+        from tests.engine.scripted import Engine
+
+        # Prefill has room for 352 tokens, so two prompts of 200 cannot both finish.
+        self.prefill, self.decode = Engine(folder, "prefill", 12), Engine(folder, "decode", 40)
+        self._seeds = iter(range(10**6))
+
+    def begin(self, length):
+        """(a fresh prompt, prefill's request, and a function that gives decode the client's)."""
+        prompt = [token % 1000 for token in tokens(length, next(self._seeds))]
+        transfer = uuid.uuid4().hex
+        with self.prefill.connector._leases.locked() as leases:
+            params = DecodeParams(transfer, leases.descriptor.endpoints[0], leases.descriptor.boot_id, "none")
+        offered = self.prefill.add(prompt, 1, msgspec.to_builtins(PrefillParams(transfer)))
+        return prompt, offered, lambda own=prompt: self.decode.add(own, LENGTH, msgspec.to_builtins(params))
+
+    def step(self):
+        self.prefill.step()
+        self.decode.step()
+        time.sleep(0.001)  # for the connectors' threads
+
+    def until(self, condition):
+        deadline = time.monotonic() + 15  # within the lease, so nothing may be freed by expiring
+        while not condition():
+            assert time.monotonic() < deadline
+            self.step()
+
+    def settle(self):
+        self.until(lambda: self.prefill.is_idle and self.decode.is_idle)
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    pair = Pair(tmp_path_factory.mktemp("model"))
+    yield pair
+    pair.prefill.close()
+    pair.decode.close()
+
+
+def outcome(prompt, request):
+    """Whatever became of the request, its tokens must be the model's."""
+    from tests.engine.scripted import right_answer
+
+    answer = list(request.output_token_ids)
+    assert answer == right_answer(prompt, LENGTH)[: len(answer)]
+    return request.status.name.removeprefix("FINISHED_")
+
+
+def handed_over(pair):
+    with pair.decode.connector._claims.locked() as claims:
+        return claims.counts["handovers_done"]
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["decode asks first", "prefill ends first"])
+@pytest.mark.parametrize("length", [2, 33, 64, 65, 300])
+def test_a_chunked_prompt_arrives_whole(pair, length, early):
+    before = handed_over(pair)
+    prompt, offered, ask = pair.begin(length)
+    pair.until(lambda: early or offered.is_finished())
+    asked = ask()
+    pair.settle()
+    assert (outcome(prompt, asked), handed_over(pair) - before) == ("LENGTH_CAPPED", 1)
+
+
+def test_another_prompt_is_refused_with_no_token(pair):
+    prompt, _, ask = pair.begin(100)
+    asked = ask(prompt[::-1])
+    pair.settle()
+    assert (asked.status.name, len(asked.output_token_ids)) == ("FINISHED_ERROR", 0)
+
+
+def test_a_prompt_that_prefill_preempts_fails_and_its_neighbour_arrives(pair):
+    first, second = pair.begin(10), pair.begin(340)
+    asked = second[2]()
+    pair.until(lambda: second[1].num_preemptions)
+    neighbour = first[2]()
+    pair.settle()
+    assert (outcome(first[0], neighbour), outcome(second[0], asked)) == ("LENGTH_CAPPED", "ERROR")
+
+
+@pytest.mark.parametrize("side", ["prefill", "decode"])
+def test_an_abort_at_any_step_leaks_nothing_and_spoils_no_answer(pair, side):
+    outcomes = set()
+    for steps in range(1000):
+        prompt, offered, ask = pair.begin(150)
+        asked = ask()
+        for _ in range(steps):
+            pair.step()
+        request = offered if side == "prefill" else asked
+        if late := request.is_finished():
+            pair.settle()
+        getattr(pair, side).abort(request)
+        # It takes over the blocks that the abort freed, while the last step for their old owner is still due.
+        successor, _, follow = pair.begin(150)
+        followed = follow()
+        pair.settle()
+        assert outcome(successor, followed) == "LENGTH_CAPPED"
+        outcomes.add(outcome(prompt, asked))
+        if late:
+            break
+    assert outcomes == {"LENGTH_CAPPED", "ERROR" if side == "prefill" else "ABORTED"}
+
+
+def test_a_crowd_with_aborts_gets_only_right_answers(pair):
+    generator, begun = random.Random(0), []
+    for _ in range(40):
+        prompt, offered, ask = pair.begin(generator.randrange(2, 200))
+        begun.append((prompt, offered, ask()))
+        for _ in range(generator.randrange(8)):
+            pair.step()
+        if generator.random() < 0.3:
+            side = generator.choice((1, 2))
+            (pair.prefill, pair.decode)[side - 1].abort(generator.choice(begun[-3:])[side])
+    pair.settle()
+    outcomes = [outcome(prompt, asked) for prompt, _, asked in begun]
+    assert outcomes.count("LENGTH_CAPPED") >= 10
