@@ -2,7 +2,7 @@
 # decode engine of DP 32 x TP 1 on two.
 # Sizes, flags and variables are those of vllm-ascend's tutorial for this model, as of August 2026. Its
 # recompute_scheduler_enable is left out: that ends a preempted request, for vllm-ascend's proxy to send again.
-# This has not run on an NPU. This version's engines have CPU kernels only, and refuse ascend when they start.
+# This has not run on an NPU. `make test-device` checks a node: see docs/devices.md.
 # Nor do they hand over this model's latent attention (MLA) yet.
 apiVersion: kvbaton.io/v1alpha1
 kind: ModelDeployment

@@ -1,6 +1,6 @@
 # Qwen3-235B-A22B in W8A8 on three Atlas 800 A3 nodes: prefill DP 2 x TP 8 on one, decode DP 8 x TP 4 on two.
 # Sizes, flags and variables are those of vllm-ascend's tutorial for this model, as of August 2026.
-# This has not run on an NPU. This version's engines have CPU kernels only, and refuse ascend when they start.
+# This has not run on an NPU. `make test-device` checks a node: see docs/devices.md.
 apiVersion: kvbaton.io/v1alpha1
 kind: ModelDeployment
 metadata:

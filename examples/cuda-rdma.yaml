@@ -1,6 +1,6 @@
 # Eight NVIDIA GPUs of 80 GB, with the cache sent over RDMA: two prefill engines of TP 2, one decode of TP 4.
 # It needs NVIDIA's device plugin, and one that gives pods the RDMA devices.
-# This has not run on a GPU. This version's engines have CPU kernels only, and refuse cuda when they start.
+# This has not run on a GPU. `make test-device` checks a node: see docs/devices.md.
 apiVersion: kvbaton.io/v1alpha1
 kind: ModelDeployment
 metadata:

@@ -1,5 +1,5 @@
 # Two NVIDIA GPUs on any pod network. It needs NVIDIA's device plugin.
-# This has not run on a GPU. This version's engines have CPU kernels only, and refuse cuda when they start.
+# This has not run on a GPU. `make test-device` checks a node: see docs/devices.md.
 apiVersion: kvbaton.io/v1alpha1
 kind: ModelDeployment
 metadata:
