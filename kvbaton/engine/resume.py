@@ -135,6 +135,7 @@ class Leg:
         self._began = self._began or bool(made)
         if choice.finish_reason and self._gave_back(choice, params):
             self.preempted = True
+            choice.finish_reason = "length"  # which vLLM, unlike an error, does not log
             if not self._streams:
                 if choice.logprobs is not None or choice.routed_experts is not None:
                     self._obstruct("values for each token")

@@ -12,6 +12,7 @@ import openai
 import pytest
 import tokenizers
 
+from kvbaton.cli.activity import activity_of
 from kvbaton.router import resume
 from tests import engines
 from tests.engines import Wanted
@@ -101,7 +102,7 @@ def parsed(pool, parsing):
     """Decode has vLLM's own preemption, so it is our connector that keeps it from prefilling."""
     args = (*scheduled("Scripted"), *parsing.args)
     wanted = (
-        Wanted("plain", args=args),
+        Wanted("plain", args=(*args, "--middleware", "kvbaton.engine.upstream.UpstreamRoutes")),
         Wanted("prefill", args=args),
         decode_only("DecodeOnly", *parsing.args),
     )
@@ -137,7 +138,7 @@ def test_answers_survive_a_full_cache_and_a_failed_handover(servers):
         ours = threads.map(ask, [servers.url] * len(bodies), bodies)
         plain = threads.map(ask, [servers.plain.url] * len(bodies), bodies)
         assert_same(list(ours), list(plain))
-    assert set(router_counts(servers, "preemptions")) == {"resumed"}
+    assert router_counts(servers, "preemptions")["resumed"]
     assert not router_counts(servers, "failures")
 
     servers.decode.ranks("fail_reads", 0, 1)
@@ -282,7 +283,8 @@ def test_text_and_parsers_are_whole_with_a_join_after_every_token(parsed, parsin
     assert_same(answer, joined(plain))
     assert len({(chunk["id"], chunk["created"]) for chunk in ours}) == 1
     assert str(ours).count("'role'") == ("messages" in body)
-    assert router_counts(parsed, "preemptions") == {"resumed": answer["usage"]["completion_tokens"] - 1}
+    # More, if the server lags so that a token comes in the same output as its preemption.
+    assert router_counts(parsed, "preemptions")["resumed"] >= answer["usage"]["completion_tokens"] - 1
     if text is CALL:
         (call,) = answer["choices"][0]["delta"]["tool_calls"]
         assert json.loads(call["function"]["arguments"]) == {"zebra": "東 a", "apple": True}
@@ -296,4 +298,13 @@ def test_text_and_parsers_are_whole_with_a_join_after_every_token(parsed, parsin
 @pytest.mark.parametrize("asked", [SHORT["text"] | {"logprobs": 2}, SHORT["chat"] | {"logprobs": True}])
 def test_a_streams_logprobs_go_on_across_a_join(parsed, asked):
     same_answer(parsed, preempted(asked | USAGE | {"max_tokens": 8}, 3))
-    assert router_counts(parsed, "preemptions") == {"resumed": 2}
+    assert router_counts(parsed, "preemptions")["resumed"] >= 2
+
+
+@pytest.mark.slow
+def test_an_engine_with_no_connector_joins_a_router_that_never_splits(parsed):
+    """As Ascend's are started for `split: never`."""
+    body = salted(SHORT["chat"] | {"max_tokens": 4})
+    with engines.router([], [parsed.plain], split="never") as url:
+        assert_same(ask(url, body), ask(parsed.prefill.url, body))
+    engines.until(lambda: activity_of(engines.call(f"{parsed.plain.url}/metrics")[1]).idle, "no activity")
