@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from kvbaton.calibration import checkpoint, measure, scales, store, windows
 from kvbaton.calibration.scales import Geometry, Layer
@@ -63,7 +63,7 @@ def _shown(action: str, drawn: Sequence[windows.Window]) -> Iterator[windows.Win
     """A bar on a terminal, and elsewhere a line now and then."""
     console = Console(stderr=True)
     live = console.is_terminal and not console.is_dumb_terminal
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), "tokens")
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("tokens"))
     total, done, told = _tokens(drawn), 0, time.monotonic()
     with Progress(*columns, console=console, disable=not live) as progress:
         bar = progress.add_task(f"{action:<9}", total=total)

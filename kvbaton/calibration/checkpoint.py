@@ -39,9 +39,11 @@ def layer_number(name: str) -> int | None:
 
 def shards(folder: Path) -> list[Path]:
     """The files that vLLM loads: those that the index lists, or else all."""
-    if (folder / INDEX).is_file():
-        return sorted({folder / name for name in read_json(folder / INDEX).get("weight_map", {}).values()})
-    return sorted(folder.glob("*.safetensors"))
+    if not (folder / INDEX).is_file():
+        return sorted(folder.glob("*.safetensors"))
+    if not isinstance(listed := read_json(folder / INDEX).get("weight_map"), dict):
+        raise KvbatonError(f"{folder / INDEX} has no weight_map: mend it, or download the model again")
+    return sorted({folder / str(name) for name in listed.values()})
 
 
 @contextlib.contextmanager
@@ -58,7 +60,7 @@ def opened(path: Path) -> Iterator[Any]:
 
 
 def tensors(folder: Path, wanted: Callable[[str], object]) -> dict[str, torch.Tensor]:
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for path in shards(folder):
         with opened(path) as file:
             found |= {name: file.get_tensor(name) for name in filter(wanted, file.keys())}

@@ -16,6 +16,7 @@ import torch
 from kvbaton.calibration import checkpoint, store
 from kvbaton.calibration.checkpoint import INDEX
 from kvbaton.calibration.scales import Geometry, Layer, named_tensors
+from kvbaton.errors import KvbatonError
 from kvbaton.spec.cache import ADDED_SCALES, DESCRIPTION, SWITCHES
 
 
@@ -23,7 +24,7 @@ def with_scales(model: Path, layers: Mapping[int, Layer], geometry: Geometry) ->
     """Every node of an engine arrives at the same path, as Ray needs: it hands its ranks the leader's."""
     tensors = named_tensors(layers, geometry)
     written = {ADDED_SCALES: safetensors.torch.save(tensors)}
-    written[DESCRIPTION] = json.dumps(_description(model, tensors, geometry), indent=1).encode()
+    written[DESCRIPTION] = json.dumps(_description(model, layers, tensors), indent=1).encode()
     if (model / INDEX).is_file():  # vLLM then loads only the files that it lists
         index = checkpoint.read_json(model / INDEX)
         index["weight_map"] |= dict.fromkeys(tensors, ADDED_SCALES)
@@ -49,7 +50,9 @@ def with_scales(model: Path, layers: Mapping[int, Layer], geometry: Geometry) ->
     return folder
 
 
-def _description(model: Path, tensors: Mapping[str, torch.Tensor], geometry: Geometry) -> dict[str, Any]:
+def _description(
+    model: Path, layers: Mapping[int, Layer], tensors: Mapping[str, torch.Tensor]
+) -> dict[str, Any]:
     if (model / DESCRIPTION).exists():
         described = checkpoint.read_json(model / DESCRIPTION)
     else:
@@ -57,5 +60,13 @@ def _description(model: Path, tensors: Mapping[str, torch.Tensor], geometry: Geo
         for path in checkpoint.shards(model):
             with checkpoint.opened(path) as file:
                 described |= dict.fromkeys(file.keys(), "FLOAT")
-    switch, kind = SWITCHES["latent" if "latent" in geometry.shapes else "grouped"]
+    # Some of vLLM's models skip a tensor that they have no place for.
+    modules = {name.rsplit(".", 2)[0] for name in described}
+    for number, layer in layers.items():
+        if layer.module not in modules:
+            raise KvbatonError(
+                f"layer {number}'s scales are named after {layer.module!r:.200}, which {model} lacks: "
+                "rename them after the checkpoint's own attention modules"
+            )
+    switch, kind = SWITCHES["latent" if "latent" in layers[0].scales else "grouped"]
     return described | dict.fromkeys(tensors, kind) | {switch: kind}

@@ -116,8 +116,8 @@ def load(
     With `weights`, the model's folder, a file that was measured on other weights is refused. Without
     `every_layer`, a checkpoint may leave layers in floats, as vllm-ascend lets it.
     """
-    source, metadata = Path(source), {}
-    numbers = set(range(geometry.layers))
+    source, numbers = Path(source), set(range(geometry.layers))
+    metadata: dict[str, str] = {}
     if source.is_dir():
         described = _described(source)
         found = checkpoint.tensors(source, lambda key: _is_scale(key) or _is_scale(_twin(key)))
@@ -145,7 +145,7 @@ def load(
 
 def named_tensors(layers: Mapping[int, Layer], geometry: Geometry) -> dict[str, torch.Tensor]:
     """One for each parameter that vllm-ascend makes, since it leaves MLA's uninitialized."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for layer in layers.values():
         if (latent := layer.scales.get("latent")) is None:
             for plane, scale in layer.scales.items():

@@ -30,7 +30,7 @@ def perform(task: Task, kind: type[Answer], env: Mapping[str, str]) -> Answer:
     if not sys.stderr.isatty():
         quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     with subprocess.Popen(
-        [sys.executable, "-m", "kvbaton.calibration"],
+        [sys.executable, "-P", "-m", "kvbaton.calibration"],
         env=environment({**quiet, **env}),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -76,7 +76,8 @@ def _sample(record: Any) -> Sample:
             raise ValueError(f"{field} is {value!r:.40}, but must be a string")
         completion = record.get("completion") if field == "prompt" else None
         return value + completion if isinstance(completion, str) else value
-    raise ValueError(f"it has the fields {list(record)!r:.80}, but needs text, prompt or messages")
+    filled = [field for field, value in record.items() if value is not None]
+    raise ValueError(f"it has values for {filled!r:.80}, but needs text, prompt or messages")
 
 
 def _chat(messages: Any) -> Chat:
@@ -96,7 +97,8 @@ def _chat(messages: Any) -> Chat:
             raise ValueError(
                 f"a message's content is {content!r:.40}, but must be a string or a list of parts"
             )
-        chat.append({"role": message["role"], "content": content})
+        # Some templates drop, in silence, a message whose role they do not know.
+        chat.append({"role": message["role"].strip().lower(), "content": content})
     if not any(message["content"] for message in chat):
         raise ValueError("none of its messages has a content")
     return chat

@@ -1,6 +1,6 @@
 """The ModelDeployment: one resource that describes a whole system, on a laptop or on a cluster."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import Field
 
@@ -104,7 +104,7 @@ class Workers(Section):
     )
 
     # The API server runs these even on sizes that it has refused, hence the guards against dividing by 0.
-    rules = (
+    rules: ClassVar[tuple[Rule, ...]] = (
         Rule(
             "dataParallel must be a multiple of nodes, or nodes a multiple of dataParallel",
             "self.nodes < 1 || self.dataParallel < 1 "

@@ -7,6 +7,7 @@ import pytest
 
 from kvbaton.calibration import overlay, scales
 from kvbaton.engine import identity
+from kvbaton.errors import KvbatonError
 from tests.calibration.checkpoints import GROUPED, layers, make, weights
 
 GEOMETRY = scales.Geometry.of(GROUPED)
@@ -57,3 +58,9 @@ def test_the_folder_follows_the_models_files_and_other_scales_get_another(tmp_pa
     other = layers()
     other[0].scales["K"].mul_(2)
     assert overlay.with_scales(model, other, GEOMETRY) != folder
+
+
+def test_scales_that_the_loader_would_find_no_module_for_are_refused(tmp_path):
+    nested = {f"language_model.{name}": tensor for name, tensor in weights().items()}
+    with pytest.raises(KvbatonError, match="layer 0's scales are named after 'model"):
+        overlay.with_scales(make(tmp_path / "model", nested), layers(), GEOMETRY)

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -124,6 +125,22 @@ def test_what_is_no_scale_file_is_named(tmp_path):
     for length in (0, 5, 100, len(whole) - 1):
         (tmp_path / "cut").write_bytes(whole[:length])
         assert "that the whole file is there" in refusal(tmp_path / "cut")
+
+
+def test_a_damaged_file_gives_usable_scales_or_a_refusal(tmp_path):
+    model, chance, refused = make(tmp_path / "model"), random.Random(0), 0
+    whole = Path(__file__).with_name("v1-grouped.safetensors").read_bytes()
+    for _ in range(300):
+        data = bytearray(whole)
+        data[chance.randrange(len(data))] = chance.choice(b'\0\xff019-.,"[{aF')
+        (tmp_path / "scales").write_bytes(data)
+        try:
+            found = scales.load(tmp_path / "scales", GEOMETRY, weights=model)
+        except KvbatonError:
+            refused += 1
+        else:
+            assert all((found[layer].scales[plane] > 0).all() for layer in range(2) for plane in "KV")
+    assert refused > 150
 
 
 def test_a_checkpoints_own_scales_are_those_that_its_description_lists(tmp_path):

@@ -22,7 +22,7 @@ def test_each_usual_record_is_read_whatever_saved_it(tmp_path, start, ending):
         ({"prompt": "1 + 1 =", "completion": " 2"}, "1 + 1 = 2"),
         ({"prompt": "ignored", "messages": CHAT}, CHAT),
         ({"custom_id": "a", "body": {"messages": CHAT}}, CHAT),
-        ({"messages": [{"role": "user", "content": parts}]}, [{"role": "user", "content": "Look"}]),
+        ({"messages": [{"role": "User", "content": parts}]}, [{"role": "user", "content": "Look"}]),
         (
             {"messages": [{"role": "assistant", "content": None, "tool_calls": [1]}]},
             [{"role": "assistant", "content": "[1]"}],
@@ -42,7 +42,7 @@ def test_each_usual_record_is_read_whatever_saved_it(tmp_path, start, ending):
         ('{"text": "a"}\n\n{"text": "a', "line 3, is not JSON (Unterminated string"),
         ("[" * 100_000, "is not JSON (nested too deeply)"),
         ('[{"text": "a"}]', "line 1: it is not an object"),
-        ('{"body": "a"}', "has the fields ['body'], but needs text, prompt or messages"),
+        ('{"body": "a", "text": null}', "has values for ['body'], but needs text, prompt or messages"),
         ('{"prompt": [1, 2]}', "prompt is [1, 2], but must be a string"),
         ('{"text": "\\ud83d"}', "half a surrogate pair"),
         ('{"messages": []}', "must list at least one message"),
