@@ -36,8 +36,8 @@ def absence():
     """Why the tests cannot run, if they cannot."""
     if not any(metadata.distributions(name="kvbaton")):
         return (
-            f"{sys.executable} has no kvbaton: set PYTHON to the one that has vLLM for this machine's "
-            "accelerator, and there run `pip install -e '.[ascend]'` or `pip install -e '.[cuda]'`"
+            f"no accelerator can be tested, as {sys.executable} has no kvbaton: set PYTHON to the one with "
+            "vLLM for Ascend or CUDA, and there run `pip install -e '.[ascend]'`, or '.[cuda]'"
         )
     from kvbaton.cli.devices import VISIBLE, devices
 

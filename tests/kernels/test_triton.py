@@ -49,9 +49,14 @@ def test_the_device_tests_pass_in_the_interpreter(files, marks):
 )
 def test_the_compiled_kernels_move_vectors_and_round_as_the_reference_does(cache):
     kernels = json.loads(with_triton("tests.kernels.triton_ptx", *cache.split()))
+    # A thread holds 16 values, so it moves a vector for each byte of a value. K and V have their own code.
+    size = 4 if "float32" in cache else 2
+    wire = 2 * (size + 1 if cache.endswith("C8") else 1)
+    assert kernels["pack"].count("ld.global.v4.b32") >= 2 * size
+    assert kernels["pack"].count("st.global.v4.b32") >= wire
+    assert kernels["unpack"].count("ld.global.v4.b32") >= wire
+    assert kernels["unpack"].count("st.global.v4.b32") >= wire
     for ptx in kernels.values():
-        assert re.search(r"ld\.global\.v4\.b32", ptx)
-        assert re.search(r"st\.global\.v4\.b32", ptx)
         # Without `.rn`, ptxas is free to fuse a multiply and an add itself.
         inexact = re.findall(r"\b(?:fma\S*|\S+\.(?:approx|full|ftz)\S*|(?:mul|add|sub)\.f32\S*)", ptx)
         assert not inexact

@@ -51,7 +51,7 @@ def decode_c8(tiles: torch.Tensor, dtype: torch.dtype, tokens: int, width: int, 
     shape = (1, width) if lines == Lines.CHANNEL else (tokens, 1)
     header, body = tiles[..., : -tokens * width], tiles[..., -tokens * width :]
     scale, *offsets = (
-        decode_raw(part, torch.float32, *shape, lines) for part in header.split(4 * max(shape), dim=3)
+        decode_raw(part, torch.float32, *shape, lines) for part in torch.split(header, 4 * max(shape), 3)
     )
     # Transposed while it is still a byte for each value.
     values = decode_raw(body, torch.int8, tokens, width, lines).contiguous().float().mul_(scale)

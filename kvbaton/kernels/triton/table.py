@@ -57,16 +57,23 @@ class Form:
 def form_of(pages: Pages) -> Form:
     view, padded = pages.view, 1 << (pages.width - 1).bit_length()
     parts = min(GROUP, max(1, padded // _CHANNELS))
+    # An axis of one element may have any stride, and an odd one would hide the others' alignment.
+    strides = (stride * (size > 1) for size, stride in zip(view.shape, view.stride(), strict=True))
+    block, head, token_tile, token, channel_tile, channel = strides
     return Form(
-        DTYPES.index(view.dtype),
-        torch.finfo(view.dtype).max if view.is_floating_point() else 0.0,
-        math.gcd(view.data_ptr(), VECTOR),
-        pages.block_size,
-        pages.width,
-        view.shape[3],
-        view.shape[5],
-        # An axis of one element may have any stride, and an odd one would hide the others' alignment.
-        *(stride if size > 1 else 0 for size, stride in zip(view.shape, view.stride(), strict=True)),  # type: ignore[call-arg]
+        dtype=DTYPES.index(view.dtype),
+        largest=torch.finfo(view.dtype).max if view.is_floating_point() else 0.0,
+        alignment=math.gcd(view.data_ptr(), VECTOR),
+        block_size=pages.block_size,
+        width=pages.width,
+        tile_tokens=view.shape[3],
+        tile_channels=view.shape[5],
+        block_stride=block,
+        head_stride=head,
+        token_tile_stride=token_tile,
+        token_stride=token,
+        channel_tile_stride=channel_tile,
+        channel_stride=channel,
         padded_width=padded,
         parts=parts,
         channels=padded // parts,

@@ -69,7 +69,7 @@ def _pack(
             steps = _static(status, run, head, values, FORM, INVERSE, BY_CHANNEL)
             _store(tile, skipped, count, steps, FORM, INT8, BY_CHANNEL)
         elif tl.load(run + _ENCODING) == _C8:
-            _pack_c8(tile, skipped, count, values, read, FORM, BY_CHANNEL)
+            _pack_c8(run, tile, skipped, count, values, read, FORM, BY_CHANNEL)
         elif FORM.dtype == WIRE:
             _store(tile, skipped, count, bits, FORM, WIRE, BY_CHANNEL)
         else:
@@ -91,8 +91,8 @@ def _static(status, run, head, values, FORM: tl.constexpr, INVERSE: tl.constexpr
 
 
 @triton.jit
-def _pack_c8(tile, skipped, count, values, read, FORM: tl.constexpr, BY_CHANNEL: tl.constexpr):
-    scales, present, body = _header(tile, skipped, count, FORM, BY_CHANNEL)
+def _pack_c8(run, tile, skipped, count, values, read, FORM: tl.constexpr, BY_CHANNEL: tl.constexpr):
+    scales, present, body = _header(run, tile, skipped, count, FORM, BY_CHANNEL)
     if BY_CHANNEL:
         low = tl.min(tl.where(read, values, _INFINITY), 0, keep_dims=True)
         high = tl.max(tl.where(read, values, -_INFINITY), 0, keep_dims=True)
@@ -118,7 +118,7 @@ def _unpack(run, blocks, FORM: tl.constexpr, BY_CHANNEL: tl.constexpr):
     elif encoding != _C8:
         tl.store(cells, _load(tile, skipped, count, FORM, FORM.dtype, BY_CHANNEL), mask=written)
     elif FORM.dtype != INT8:
-        scales, present, body = _header(tile, skipped, count, FORM, BY_CHANNEL)
+        scales, present, body = _header(run, tile, skipped, count, FORM, BY_CHANNEL)
         steps = _load(body, skipped, count, FORM, INT8, BY_CHANNEL)
         values = steps.to(tl.float32) * tl.load(scales, mask=present, other=0.0)
         if BY_CHANNEL:
@@ -171,12 +171,13 @@ def _locate(run, blocks, FORM: tl.constexpr, BY_CHANNEL: tl.constexpr):
 
 
 @triton.jit
-def _header(tile, skipped, count, FORM: tl.constexpr, BY_CHANNEL: tl.constexpr):
+def _header(run, tile, skipped, count, FORM: tl.constexpr, BY_CHANNEL: tl.constexpr):
     """This program's scales in a C8 tile, their mask, and the address of the tile's lines."""
     tokens, channels = _share(FORM, BY_CHANNEL)
     scales = tile.to(tl.pointer_type(tl.float32))
     if BY_CHANNEL:
-        return scales + channels, channels < FORM.width, tile + 8 * FORM.width
+        # Not 8 * FORM.width: Triton 3.8 would fold a constant into the pointer, and lose its alignment.
+        return scales + channels, channels < FORM.width, tile + tl.load(run + _TILE_BYTES)
     else:
         tokens -= skipped
         return scales + tokens, (tokens >= 0) & (tokens < count), tile + 4 * count
