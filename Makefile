@@ -2,8 +2,8 @@ BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Further flags for the command behind a target, such as: make serve ARGS='--prefill-tp 3'
 ARGS ?=
-# Runs on every tested release of vLLM.
-SCHEDULING := tests/engine/test_async_scheduling.py
+# These run on every tested release of vLLM.
+EVERY_RELEASE := tests/engine/test_versions.py tests/engine/test_async_scheduling.py
 # Makes vllm-ascend's environment a plain vLLM on the CPU.
 WITHOUT_NPU := VLLM_TARGET_DEVICE=cpu VLLM_PLUGINS= PYTHONPATH=kvbaton/cli/startup KVBATON_HIDDEN_MODULES=torch_npu
 
@@ -31,11 +31,11 @@ test-all: triton ## Run all tests but those on Kubernetes
 test-ascend: ## Run the tests against the real vllm-ascend, with no NPU; ARGS='-m ascend' adds the slow ones
 	@bash scripts/setup-ascend.sh
 	.venv-ascend/bin/pytest tests/ascend -m 'not slow' $(ARGS)
-	$(WITHOUT_NPU) .venv-ascend/bin/pytest $(SCHEDULING)
+	$(WITHOUT_NPU) .venv-ascend/bin/pytest $(EVERY_RELEASE)
 
 test-oldest: setup ## Run a hand-over on real engines of the oldest vLLM that kvbaton takes
 	@bash scripts/setup-oldest.sh
-	env -u PYTHONDONTWRITEBYTECODE .venv-oldest/bin/pytest tests/engine/test_smoke.py $(SCHEDULING) $(ARGS)
+	env -u PYTHONDONTWRITEBYTECODE .venv-oldest/bin/pytest tests/engine/test_smoke.py $(EVERY_RELEASE) $(ARGS)
 
 test-device: ## Test this machine's NPUs or GPUs, in the Python that has its vLLM: PYTHON, or python3
 	@bash scripts/test-device.sh $(ARGS)
