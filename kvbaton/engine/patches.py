@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from kvbaton.spec.group import CPU_RAY_VARIABLE
@@ -94,3 +95,16 @@ def skip_unmetered_connectors() -> None:
         observe(metrics, metered, *args, **kwargs)
 
     MultiKVConnectorPromMetrics.observe = observe_metered
+
+
+def keep_c8_off_prefill(layers: Mapping[str, Any]) -> None:
+    """With a grouped-query C8 checkpoint, vllm-ascend's producer skips any step of one token per request.
+
+    It writes neither the cache nor the output. A prompt's last chunk, or what a prefix hit leaves, can be
+    such a step, and its unwritten row can reach the prefix cache. In other steps that class does just what
+    its base does, over the same float cache, and the base gets these right too.
+    """
+    for layer in layers.values():
+        impl = getattr(layer, "impl", None)
+        if type(impl).__name__ == "AscendC8AttentionBackendImpl":
+            impl.__class__ = type(impl).__mro__[1]

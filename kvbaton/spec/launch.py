@@ -9,7 +9,7 @@ from kvbaton.protocol.routes import DESCRIPTOR_PATH
 from kvbaton.spec.cache import DTYPE_FLAG, UNREAD, Checkpoint, cache_dtype, cache_env, model_to_load
 from kvbaton.spec.connector import connector_env, middleware, transfer_flags
 from kvbaton.spec.deployment import Spec, Workers
-from kvbaton.spec.devices import device_env
+from kvbaton.spec.devices import device_env, device_flags
 from kvbaton.spec.flags import flag_value, has_flag, is_switched_off
 from kvbaton.spec.group import ALONE, Place, RayNode, group_flags, ray_env, ray_node, roll_address
 
@@ -89,6 +89,7 @@ def launch(
         *_defaults(spec, workers, theirs, machine),
         *((DTYPE_FLAG, dtype) if dtype else ()),
         *theirs,
+        *device_flags(spec, role),
     )
     defaults = device_env(spec) | _network_env(spec, workers, address, machine)
     env = {

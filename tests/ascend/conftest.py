@@ -1,5 +1,6 @@
 """The real vllm-ascend, on a stand-in for its device. Only `make test-ascend` collects this folder."""
 
+import importlib
 import os
 from unittest import mock
 
@@ -22,3 +23,9 @@ def vllm_ascend(tmp_path_factory):
         load_general_plugins()
         settled = dict(os.environ)
     os.environ.update(settled | {"HOME": os.environ["HOME"]})
+
+
+@pytest.fixture(scope="session")
+def handover(vllm_ascend):
+    """That module, which can be imported only now."""
+    return importlib.import_module("tests.ascend.handover")

@@ -24,7 +24,7 @@ import yaml
 
 _SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
 # Imported by vllm-ascend at start-up, and of no use to a cache.
-_ABSENT = ("torch_npu", "acl", "fla_npu", "memfabric_hybrid", "scipy", "torchvision")
+_ABSENT = ("torch_npu", "acl", "fla_npu", "memfabric_hybrid", "torchvision")
 
 _library = torch.library.Library("npu", "DEF")
 _thread = threading.local()
@@ -170,9 +170,11 @@ def install():
         default_stream=lambda device=None: _default_stream,
         device_count=lambda: 16,
         empty_cache=lambda: None,
+        get_soc_version=lambda: 223,  # an A2, as the wheel is built for
         is_available=lambda: False,  # so that torch's own code keeps to the CPU
         is_current_stream_capturing=lambda: False,
         is_initialized=lambda: False,
+        memory=_Absent("torch.npu.memory"),
         set_device=set_device,
         stream=stream,
         synchronize=lambda device=None: None,
@@ -181,10 +183,9 @@ def install():
     torch.version.cann = "9.2.1"
     torch.distributed.is_hccl_available = lambda: True
 
-    # transformers would take our stand-ins for the real packages, and decides once.
+    # transformers would take our stand-in for the real package, and decides once.
     import transformers.utils.import_utils as found
 
-    found.is_scipy_available()
     found.is_torchvision_available()
     sys.modules["vllm.cumem_allocator"] = None  # CUDA's, which the build for Ascend lacks
     sys.meta_path.insert(0, _Finder())

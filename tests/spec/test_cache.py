@@ -31,7 +31,7 @@ def launches(checkpoint, **fields):
     ("config", "description", "fields", "dtypes"),
     [
         ({}, {}, {}, [None, None]),
-        ({}, C8, {}, [None, None]),
+        ({}, C8, {}, [None, "int8"]),
         ({}, FA_QUANT, {}, [None, None]),
         (MLA, W8A8, {}, [None, None]),
         (MLA, FA_QUANT, {}, [None, "int8"]),
