@@ -1,9 +1,8 @@
 # DeepSeek-V3.1 in W8A8 on four Atlas 800 A3 nodes: two prefill engines of DP 2 x TP 8, a node each, and one
 # decode engine of DP 32 x TP 1 on two.
-# Sizes, flags and variables are those of vllm-ascend's tutorial for this model, as of August 2026. Its
-# recompute_scheduler_enable is left out: that ends a preempted request, for vllm-ascend's proxy to send again.
-# This has not run on an NPU. `make test-device` checks a node: see docs/devices.md.
-# Nor do they hand over this model's latent attention (MLA) yet.
+# Sizes, flags and variables are those of vllm-ascend's tutorial for this model, as of August 2026.
+# From a checkpoint with fa_quant scales, decode keeps its latent as int8, with no change here.
+# This has not run on an NPU. Its flags pass vllm-ascend's config check: see docs/ascend.md.
 apiVersion: kvbaton.io/v1alpha1
 kind: ModelDeployment
 metadata:

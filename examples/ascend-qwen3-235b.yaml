@@ -1,6 +1,7 @@
 # Qwen3-235B-A22B in W8A8 on three Atlas 800 A3 nodes: prefill DP 2 x TP 8 on one, decode DP 8 x TP 4 on two.
 # Sizes, flags and variables are those of vllm-ascend's tutorial for this model, as of August 2026.
-# This has not run on an NPU. `make test-device` checks a node: see docs/devices.md.
+# From a checkpoint with C8 scales, decode keeps its cache as int8, with no change here.
+# This has not run on an NPU. Its flags pass vllm-ascend's config check: see docs/ascend.md.
 apiVersion: kvbaton.io/v1alpha1
 kind: ModelDeployment
 metadata:
