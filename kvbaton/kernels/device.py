@@ -88,7 +88,8 @@ class DeviceKernels(ABC):
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:
         self._runtime.set_device(self._device)  # each thread starts on device 0, or on none
-        with self._runtime.stream(self.stream):
+        # A cache that was made in inference mode can be written only in it.
+        with self._runtime.stream(self.stream), torch.inference_mode():
             try:
                 yield
             finally:

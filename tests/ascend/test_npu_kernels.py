@@ -144,3 +144,11 @@ def test_a_fence_is_an_event_on_the_stream_of_the_thread_that_asks():
     kernels, engines = NpuKernels(prompt("nd", 1, 10)[0].planes), device.Stream()
     with device.stream(engines):
         assert kernels.fence().stream is engines
+
+
+def test_a_cache_that_was_made_in_inference_mode_can_be_written():
+    with torch.inference_mode():
+        target = empty("nd", BF16, 1, 10, 1, 16)
+    runs, wire = frame(target, [run(0, 0, 10, Encoding.ZERO)])
+    NpuKernels(target.planes).unpack(runs, target.blocks, wire)
+    assert (target.storage == 0).sum() == 10 * 16

@@ -21,6 +21,11 @@ SPANS = {
 }
 
 
+def slow(*values):
+    """In Triton's interpreter, that is."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def awkward_rows(layers, heads, width, dtypes):
     cases = (Case((TOKENS, heads, width), *[()] * 3, dtypes, (), seed) for seed in range(layers))
     return torch.cat([case.rows() for case in cases])
@@ -61,11 +66,12 @@ def assert_matches(kernels, codec, layouts, dtypes, *, layers=1, heads=(1, 2), w
     ("codec", "layouts", "dtypes", "options"),
     [
         ("c8", ("cuda-nhd", "cuda-cut-blocks"), (BF16, BF16), {"width": 64, "block_size": 32}),
-        ("c8", ("cuda-hnd", "cuda-nhd"), (F32, F16), {"width": 20, "heads": (0, 2), "block_size": 16}),
-        ("raw", ("cuda-blocks-first", "cuda-hnd"), (F16, BF16), {"width": 48, "block_size": 48}),
-        ("raw", ("nd", "nd-paged"), (INT8, INT8), {"width": 5}),
+        slow("c8", ("cuda-hnd", "cuda-nhd"), (F32, F16), {"width": 20, "heads": (0, 2), "block_size": 16}),
+        ("raw", ("cuda-blocks-first", "cuda-hnd"), (F16, BF16), {"width": 20, "heads": (0, 2)}),
+        slow("raw", ("cuda-blocks-first", "cuda-hnd"), (F32, BF16), {"width": 80, "block_size": 48}),
+        slow("raw", ("nd", "nd-paged"), (INT8, INT8), {"width": 5}),
         ("static", ("nd-paged", "nz"), (BF16, BF16), {}),
-        ("static", ("hnd-paged", "nz-paged"), (F32, F16), {}),
+        slow("static", ("hnd-paged", "nz-paged"), (F32, F16), {}),
     ],
     ids=str,
 )
@@ -74,7 +80,7 @@ def test_a_frame_matches_the_reference(kernels, codec, layouts, dtypes, options)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("heads", [(0, 2), (1, 2), (0, 1)], ids=str)
+@pytest.mark.parametrize("heads", [(0, 2), (1, 2), (0, 1)], ids=["both", "second", "only"])
 @pytest.mark.parametrize("codec", SPANS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_matches_the_reference(kernels, layout, codec, heads):

@@ -35,7 +35,9 @@ def with_triton(*args, **env):
 )
 def test_the_device_tests_pass_in_the_interpreter(files, marks):
     paths = [f"tests/device/{name}" for name in files]
-    with_triton("pytest", *paths, "-q", "-m", marks, KVBATON_TEST_DEVICE="triton", TRITON_INTERPRET="1")
+    # Those left out differ from the rest only where an NPU's or a CPU's kernels take other paths.
+    chosen = ("-m", marks, "-k", "(not every_layout or second) and not (one_value and not vec)")
+    with_triton("pytest", *paths, "-q", *chosen, KVBATON_TEST_DEVICE="triton", TRITON_INTERPRET="1")
 
 
 @pytest.mark.parametrize(
