@@ -5,6 +5,7 @@ encoding, as it would between prefill and decode; `none` and `c8` use the kernel
 
 KL: the mean divergence from the unsplit model over teacher-forced tokens of Python's manual.
 Recall: how many numbers, planted at random depths of the manual, greedy decoding gives back in full.
+Resident: the same KL where decode's cache stays quantized, under static scales or as fp8.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
+from benchmarks import resident
 from kvbaton.kernels.cpu import CpuKernels
 from kvbaton.kernels.wire import DTYPES, GROUP, Lines, Pages
 from kvbaton.kv_transfer import codec
@@ -153,13 +155,29 @@ def report_recall(found: dict[str, list[float]]) -> bool:
     return bool((leads["c8"] > 0).sum() >= (none > 0).sum() > len(none) / 2)
 
 
+def report_resident() -> bool:
+    rows = {name: resident.mean_kl(name, PASSAGES) for name in MODELS}
+    print(f"| model | {' | '.join(rows[MODELS[0]])} | fp8 / C8 |\n" + "|---" * 5 + "|")
+    for name, kl in rows.items():
+        print(
+            f"| {name} | {' | '.join(f'{mean:.1e}' for mean in kl.values())} | {kl['fp8'] / kl['C8']:.1f} |"
+        )
+    print("\nTarget: a resident C8 cache below fp8, however it is rounded\n")
+    return all(mean < kl["fp8"] for kl in rows.values() for label, mean in kl.items() if label != "fp8")
+
+
 @torch.inference_mode()
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("kl", "recall"))
+    parser.add_argument(
+        "--only", choices=("kl", "recall", "resident", "rules"), help="rules, for scales, runs only if named"
+    )
     only = parser.parse_args().only
+    if only == "rules":
+        resident.compare_rules(MODELS[0])
+        return 0
     met = True
-    if only != "recall":
+    if only in (None, "kl"):
         print(f"| model | {' | '.join(ENCODINGS)} | c8 / bf16 | fp8 / c8 |\n" + "|---" * 7 + "|")
         for name in MODELS:
             kl = mean_kl(Model(name))
@@ -169,7 +187,9 @@ def main() -> int:
                 f"| {name} | {' | '.join(f'{mean:.1e}' for mean in kl.values())} | {over:.2f} | {under:.0f} |"
             )
         print(f"\nTargets: c8 / bf16 at most {MOST_OVER_BF16}, fp8 / c8 at least {LEAST_UNDER_FP8}\n")
-    if only != "kl":
+    if only in (None, "resident"):
+        met &= report_resident()
+    if only in (None, "recall"):
         met &= report_recall(margins(Model(MODELS[0])))
     print("met" if met else "MISSED")
     return 0 if met else 1

@@ -16,7 +16,7 @@ _SMALLEST = 2.0**-14  # an engine in fp16 must be able to hold a scale and its r
 def peaks(windows: Iterable[Mapping[Key, torch.Tensor]]) -> dict[Key, torch.Tensor]:
     """Of values [heads, tokens, width], the largest magnitudes [heads, width].
 
-    First tokens count like any other: they are outliers, but the ones that attention leans on most.
+    First tokens count like any other. Attention leans on them, and leaving them out gains nothing.
     """
     found: dict[Key, torch.Tensor] = {}
     for planes in windows:

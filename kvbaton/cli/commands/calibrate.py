@@ -15,7 +15,7 @@ from kvbaton.cli.samples import read_samples
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.calibration import DEFAULT_TOKENS, FEWEST_TOKENS, MOST_TOKENS, Calibrate, Report, Source
 
-_MUCH_CLIPPING = 0.001  # ten times what the built-in text gives SmolLM2
+_MUCH_CLIPPING = 0.001
 _LARGEST_SCALE_FILE = 32 * 2**20
 
 
