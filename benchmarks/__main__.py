@@ -4,7 +4,17 @@ import subprocess
 import sys
 
 failed = False
-for name in ("kernels", "link", "staging", "handover", "relay", "startup", "accuracy"):
+for name in (
+    "kernels",
+    "link",
+    "staging",
+    "attention",
+    "decode_step",
+    "handover",
+    "relay",
+    "startup",
+    "accuracy",
+):
     print(f"\n== python -m benchmarks.{name}", flush=True)
     failed |= subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode != 0
 sys.exit(failed)
