@@ -1,5 +1,6 @@
 """What kind of cache each role keeps, given the spec and what the checkpoint says of itself."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -7,7 +8,7 @@ from typing import Any, Literal, Self
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
-from kvbaton.spec.flags import flag_value
+from kvbaton.spec.flags import flag_value, has_flag
 
 # Names a scale file, or a checkpoint's folder. A decode engine on a CPU keeps a C8 cache only when it is set.
 SCALES_VARIABLE = "KVBATON_C8_SCALES"
@@ -20,6 +21,8 @@ SWITCHES = {"grouped": ("kv_cache_type", "C8"), "latent": ("fa_quant_type", "FAK
 ADDED_SCALES = "kvbaton-scales.safetensors"
 
 DTYPE_FLAG = "--kv-cache-dtype"
+_SKIP_FLAG = "--kv-cache-dtype-skip-layers"
+_SCALE_KEY = re.compile(r"\.([0-9]{1,6})\..*(?:k_proj\.kv_cache_scale|fa_k\.scale)$")
 _LOAD_FORMATS = (None, "auto", "hf", "safetensors")
 
 
@@ -32,6 +35,7 @@ class Checkpoint:
     quantization: str | None = None  # of its weights, by vLLM's name for the method
     config: Mapping[str, Any] = field(default_factory=dict, repr=False)
     folder: str | None = None  # once its scales are checked: where it is on this machine, with them
+    scaled: frozenset[int] = frozenset()  # the layers for which its description lists scales
 
     @classmethod
     def of(cls, config: Mapping[str, Any], description: Mapping[str, Any]) -> Self:
@@ -44,7 +48,8 @@ class Checkpoint:
         if isinstance(stated := config.get("quantization_config"), dict):
             quantization = str(stated.get("quant_method") or "ascend")
         c8 = any(description.get(key) == value for key, value in switches)
-        return cls(attention, c8, quantization, config)
+        scaled = frozenset(int(found[1]) for key in description if (found := _SCALE_KEY.search(key)))
+        return cls(attention, c8, quantization, config, scaled=scaled)
 
 
 UNREAD = Checkpoint()
@@ -72,6 +77,24 @@ def cache_dtype(spec: Spec, role: Role, checkpoint: Checkpoint) -> str | None:
     # Without it MLA's decode stays in floats, and graphs read a grouped-query int8 cache as floats.
     # With it, all of prefill's cache would be int8.
     return "int8" if needs_scales(spec, role, checkpoint) else None
+
+
+def cache_flags(spec: Spec, role: Role, checkpoint: Checkpoint) -> tuple[str, ...]:
+    """`cache_dtype`, unless the user has chosen. Alone, it would also reach layers with no scales."""
+    theirs, dtype = spec.args_of(role), cache_dtype(spec, role, checkpoint)
+    if dtype is None or has_flag(theirs, DTYPE_FLAG):
+        return ()
+    if checkpoint.attention == "sparse" or has_flag(theirs, _SKIP_FLAG):
+        return DTYPE_FLAG, dtype
+    text = checkpoint.config.get("text_config") or checkpoint.config
+    layers, drafts = (
+        count if isinstance(count := text.get(name), int) else 0
+        for name in ("num_hidden_layers", "num_nextn_predict_layers")
+    )
+    scaled = checkpoint.scaled if checkpoint.c8 else range(layers)
+    cached = range(layers + drafts * has_flag(theirs, "--speculative-config"))
+    floats = [str(layer) for layer in cached if layer not in scaled]
+    return DTYPE_FLAG, dtype, *((_SKIP_FLAG, *floats) if floats else ())
 
 
 def cache_env(spec: Spec, role: Role, checkpoint: Checkpoint) -> dict[str, str]:

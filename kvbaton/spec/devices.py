@@ -6,9 +6,10 @@ from typing import Any
 
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
-from kvbaton.spec.flags import flag_value, has_flag
+from kvbaton.spec.flags import has_flag
+from kvbaton.spec.merge import merge_json_flags
 
-_ADDITIONAL, _SECTION, _RECOMPUTE = "--additional-config", "scheduler_config", "recompute_scheduler_enable"
+_SECTION, _RECOMPUTE = "scheduler_config", "recompute_scheduler_enable"
 
 
 def device_env(spec: Spec) -> dict[str, str]:
@@ -25,27 +26,17 @@ def device_env(spec: Spec) -> dict[str, str]:
     return env
 
 
-def device_flags(spec: Spec, role: Role) -> tuple[str, ...]:
-    """To follow the user's own flags.
+def with_device_flags(spec: Spec, role: Role) -> tuple[str, ...]:
+    """The user's flags, over those defaults that share a flag with them.
 
     Ascend's decode cannot prefill, so it gets the scheduler that ends a preempted request as `recomputed`.
-    vLLM keeps only the last `--additional-config`, so ours repeats the user's.
     """
     theirs = spec.args_of(role)
-    if spec.accelerator != "ascend" or role != "decode" or has_flag(theirs, "--scheduler-cls"):
-        return ()
-    keys = [name for arg in theirs if has_flag([arg], _ADDITIONAL) and "." in (name := arg.partition("=")[0])]
-    if keys:  # vLLM gathers these into a flag of their own, which it puts last
-        chosen = any(key.endswith((_SECTION, _RECOMPUTE)) for key in keys)
-        return () if chosen else (f"{keys[-1].partition('.')[0]}.{_SECTION}.{_RECOMPUTE}", "true")
-    try:
-        extra = json.loads(flag_value(theirs, _ADDITIONAL) or "{}")
-        if recompute_setting(extra) is not None:
-            return ()
-        extra[_SECTION] = {**(extra.get(_SECTION) or {}), _RECOMPUTE: True}
-    except (ValueError, TypeError, AttributeError):
-        return ()  # vLLM will say what is wrong with theirs
-    return _ADDITIONAL, json.dumps(extra)
+    if spec.accelerator != "ascend" or role != "decode" or not spec.has_connector:
+        return theirs
+    if has_flag(theirs, "--scheduler-cls") or any(_RECOMPUTE in arg for arg in theirs):
+        return theirs
+    return merge_json_flags(("--additional-config", json.dumps({_SECTION: {_RECOMPUTE: True}}), *theirs))
 
 
 def recompute_setting(additional_config: Mapping[str, Any]) -> Any:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.routes import DESCRIPTOR_PATH
-from kvbaton.spec.cache import DTYPE_FLAG, UNREAD, Checkpoint, cache_dtype, cache_env, model_to_load
+from kvbaton.spec.cache import UNREAD, Checkpoint, cache_env, cache_flags, model_to_load
 from kvbaton.spec.connector import connector_env, middleware, transfer_flags
 from kvbaton.spec.deployment import Spec, Workers
-from kvbaton.spec.devices import device_env, device_flags
+from kvbaton.spec.devices import device_env, with_device_flags
 from kvbaton.spec.flags import flag_value, has_flag, is_switched_off
 from kvbaton.spec.group import ALONE, Place, RayNode, group_flags, ray_env, ray_node, roll_address
 
@@ -77,7 +77,6 @@ def launch(
             f"--distributed-executor-backend is {backend!r}, but {role}'s executor is {workers.executor}: "
             f"remove the flag, and choose by {role}.executor (--executor)"
         )
-    dtype = None if has_flag(theirs, DTYPE_FLAG) else cache_dtype(spec, role, checkpoint)
     argv = (
         *("--model", model_to_load(spec, checkpoint)),
         *("--host", host),
@@ -87,9 +86,8 @@ def launch(
         # vLLM adds up repeats of this flag, so the user's middleware joins ours.
         *("--middleware", middleware(spec)),
         *_defaults(spec, workers, theirs, machine),
-        *((DTYPE_FLAG, dtype) if dtype else ()),
-        *theirs,
-        *device_flags(spec, role),
+        *cache_flags(spec, role, checkpoint),
+        *with_device_flags(spec, role),
     )
     defaults = device_env(spec) | _network_env(spec, workers, address, machine)
     env = {

@@ -96,6 +96,19 @@ def make(folder: Path, attention, *, c8=False, quantized=False, edit=None, **ove
     return folder
 
 
+def without(*words, described=True):
+    """An `edit` that drops the second layer's tensors whose names have one of the words."""
+
+    def edit(tensors, description):
+        for found in (tensors,) if described else (tensors, description):
+            for key in [
+                key for key in found if key.startswith(module(1)) and any(word in key for word in words)
+            ]:
+                del found[key]
+
+    return edit
+
+
 # MLA's fused operator takes these as int8 only.
 _FUSED = ("q_a_proj.weight", "q_b_proj.weight", "kv_a_proj_with_mqa.weight")
 

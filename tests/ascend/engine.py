@@ -22,6 +22,7 @@ from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import core
 from vllm.v1.executor.abstract import Executor
@@ -80,6 +81,7 @@ class Rank(vllm_ascend.worker.worker.NPUWorker):
         with self.entered():
             super().__init__(config, rank, rank, "")
             self.model_runner = _Runner(config)
+            current_platform.update_block_size_for_backend(config)
 
     @contextlib.contextmanager
     def entered(self):
@@ -89,9 +91,8 @@ class Rank(vllm_ascend.worker.worker.NPUWorker):
         with (
             mock.patch.multiple(parallel_state, _WORLD=ranks, _TP=ranks, _EP=ranks, **groups),
             mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector),
-            mock.patch.object(connector, "Slots", return_value=SLOTS),
+            mock.patch.multiple(connector, Slots=lambda: SLOTS),
             mock.patch("kvbaton.kv_transfer.rank.Transport", self._transport),
-            mock.patch.object(torch.accelerator, "empty_cache"),
             set_current_vllm_config(self.vllm_config),
             device.OnHost(),
         ):
@@ -132,7 +133,9 @@ class _Runner:
     def __init__(self, config):
         self.config, self.compilation_config = config, config.compilation_config
         config.load_config.device = "cpu"
-        self.model = get_model(vllm_config=config)
+        # Freeing the device's memory would be most of a start.
+        with mock.patch.object(gc, "collect"), mock.patch.object(torch.accelerator, "empty_cache"):
+            self.model = get_model(vllm_config=config)
 
     def get_kv_cache_layer_configs(self):
         return model_runner.get_kv_cache_layer_configs(self.config)

@@ -55,6 +55,9 @@ def test_every_node_of_an_example_is_accepted(tmp_path, name, c8):
             config = configure([*plan.argv, "--skip-tokenizer-init"], plan.env)
             int8 = role == "decode" and (c8 or spec.decode.kv_cache == "c8")
             assert config.cache_config.cache_dtype == ("int8" if int8 else "auto")
+            # The draft layer of DeepSeek's stand-in has no scales.
+            floats = ["2"] if int8 and config.speculative_config else []
+            assert config.cache_config.kv_cache_dtype_skip_layers == floats
             assert config.parallel_config.tensor_parallel_size == spec.workers(role).tensor_parallel
             assert recomputes(config) == (role == "decode")
 
@@ -88,6 +91,12 @@ def test_the_upstream_connector_is_accepted(configure, grouped, role):
     )
     assert config.kv_transfer_config.kv_connector == "MooncakeConnectorV1"
     assert recomputes(config) == (role == "decode")
+
+
+def test_an_engine_that_runs_whole_requests_is_accepted(configure, grouped):
+    config = configure(grouped, "decode", router={"split": "never"})
+    assert config.kv_transfer_config is None
+    assert not recomputes(config)
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])

@@ -1,6 +1,7 @@
 """Our connectors between two Ascend engines, over the real Mooncake. vllm-ascend's own code is the judge."""
 
 import functools
+import gc
 from dataclasses import dataclass, field
 
 import pytest
@@ -15,6 +16,7 @@ KV_NZ = ("--additional-config", '{"enable_kv_nz": true}')
 PACKED = ("--kv-cache-dtype=int8", "--attention-config", '{"indexer_kv_dtype": "int8"}')
 LARGE_BLOCKS = ("--block-size=256", "--no-enable-prefix-caching", "--no-enable-chunked-prefill")
 LARGE_BLOCKS += ("--max-num-batched-tokens=1024",)
+FIRST_ONLY = checkpoints.without("kv_cache", ".fa_", described=False)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Case:
     c8: bool = False
     prefill: dict = field(default_factory=dict)
     decode: dict = field(default_factory=dict)
+    edit: object = None  # of the checkpoint
 
 
 CASES = {
@@ -45,6 +48,8 @@ OTHERS = {
     ),
     "large blocks to C8": Case("grouped", {(INT8, INT8)}, c8=True, prefill={"flags": LARGE_BLOCKS}),
     "ND to large blocks of C8": Case("grouped", {(INT8, INT8)}, c8=True, decode={"flags": LARGE_BLOCKS}),
+    "a layer of C8 in floats": Case("grouped", {(INT8, INT8), (BF16, BF16)}, c8=True, edit=FIRST_ONLY),
+    "a layer of fa_quant in floats": Case("latent", {(INT8, BF16), (BF16, BF16)}, c8=True, edit=FIRST_ONLY),
 }
 
 
@@ -56,7 +61,7 @@ def pair(request, handover, tmp_path_factory):
     @functools.cache
     def model(**overrides):
         folder = tmp_path_factory.mktemp("model") / "tiny"
-        return checkpoints.make(folder, case.attention, c8=case.c8, **overrides)
+        return checkpoints.make(folder, case.attention, c8=case.c8, edit=case.edit, **overrides)
 
     @functools.cache
     def engine(model, role, ranks):
@@ -69,8 +74,10 @@ def pair(request, handover, tmp_path_factory):
 
     pair.case = case
     yield pair
-    for one in started:
-        one.close()
+    engine.cache_clear()
+    while started:
+        started.pop().close()
+    gc.collect()
 
 
 def check(handover, pair, sending, receiving):
@@ -90,7 +97,7 @@ def test_decode_holds_the_bytes_that_vllm_ascend_would_write(handover, pair, siz
 
 
 @pytest.mark.parametrize("pair", OTHERS, indirect=True)
-def test_a_c8_cache_is_the_same_under_any_layout_and_block_size(handover, pair):
+def test_a_c8_cache_arrives_under_any_layout_block_size_and_mix_of_layers(handover, pair):
     check(handover, pair, 2, 1)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from kvbaton.errors import KvbatonError
 from tests.ascend import checkpoints
+from tests.ascend.checkpoints import without
 
 SECOND = checkpoints.module(1)
 KV_NZ = ("--additional-config", '{"enable_kv_nz": true}')
@@ -22,9 +23,9 @@ def start(handover, tmp_path):
     """Starts an engine on a new checkpoint. The command line's own check of the scales is left out."""
     started = []
 
-    def start(attention, role="decode", flags=(), **checkpoint):
+    def start(attention, role="decode", flags=(), fields=None, **checkpoint):
         model = checkpoints.make(tmp_path / f"tiny-{len(started)}", attention, **{"c8": True, **checkpoint})
-        started.append(handover.start(model, role, flags=flags))
+        started.append(handover.start(model, role, flags=flags, **(fields or {})))
         return started[-1]
 
     yield start
@@ -35,17 +36,6 @@ def start(handover, tmp_path):
 def setting(key, value):
     def edit(tensors, description):
         tensors[f"{SECOND}.{key}"].view(-1)[-1] = value
-
-    return edit
-
-
-def without(*words, described=True):
-    def edit(tensors, description):
-        for found in (tensors,) if described else (tensors, description):
-            for key in [
-                key for key in found if key.startswith(SECOND) and any(word in key for word in words)
-            ]:
-                del found[key]
 
     return edit
 
@@ -63,10 +53,8 @@ def halved(tensors, description):
         ("grouped", setting("v_proj.kv_cache_offset", 3), "V scale of .* an offset of 3"),
         ("grouped", halved, r"K scale of .* has the shape \[256\], but this model has 8 heads of 64"),
         ("grouped", without("v_proj.kv_cache"), "V scale of .* is missing"),
-        ("grouped", without("kv_cache", described=False), "lists no scales for it"),
         ("latent", setting("fa_k.scale", torch.inf), "latent scale of .* is inf"),
         ("latent", setting("fa_k.offset", -2), "latent scale of .* an offset of -2"),
-        ("latent", without(".fa_", described=False), "lists no scales for it"),
     ],
 )
 def test_bad_scales_are_refused_by_layer(start, attention, edit, reason):
@@ -79,7 +67,7 @@ def test_bad_scales_are_refused_by_layer(start, attention, edit, reason):
     ("attention", "role", "flags", "checkpoint", "reason"),
     [
         ("grouped", "decode", ("--block-size=48", *UNCHUNKED), {}, "blocks of 48 tokens, which NZ cannot"),
-        ("latent", "decode", ("--block-size=24", *UNCHUNKED, *KV_NZ), {"c8": False}, "tiles of 16"),
+        ("latent", "decode", ("--block-size=72", *UNCHUNKED, *KV_NZ), {"c8": False}, "tiles of 16"),
         ("grouped", "decode", (), {"head_dim": 80}, "heads of 80 channels, which NZ cannot"),
         ("grouped", "prefill", ("--kv-cache-dtype=int8",), {}, "prefill must keep a float cache"),
         ("latent", "prefill", ("--kv-cache-dtype=int8",), {}, "prefill must keep a float cache"),
@@ -96,6 +84,29 @@ def test_what_would_be_computed_wrongly_is_refused_by_layer(
         start(attention, role, flags, **checkpoint)
 
 
+def test_a_sliding_window_is_refused_by_name(start):
+    windowed = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 256}
+    with pytest.raises(KvbatonError, match=r"layers\.0\.self_attn\.attn .* sliding-window attention"):
+        start("grouped", flags=["--load-format=dummy"], c8=False, **windowed)
+
+
+def test_layers_that_share_their_memory_are_refused(start):
+    """As a layer-wise pool makes them: by the end of a step, only the last layer's rows would be there."""
+    from tests.ascend.engine import attn_utils
+
+    allocate = attn_utils.init_kv_cache
+
+    def shared(*args):
+        caches = allocate(*args)
+        return dict.fromkeys(caches, next(iter(caches.values())))
+
+    with (
+        mock.patch.object(attn_utils, "init_kv_cache", shared),
+        pytest.raises(KvbatonError, match="takes turns"),
+    ):
+        start("latent", "prefill")
+
+
 @pytest.mark.usefixtures("handover")
 def test_the_limit_on_an_int8_latents_steps_is_vllm_ascends():
     from vllm_ascend.attention.mla_v1 import MLAPO_MAX_SUPPORTED_TOKENS
@@ -105,10 +116,18 @@ def test_the_limit_on_an_int8_latents_steps_is_vllm_ascends():
     assert FUSED_MLA_TOKENS == MLAPO_MAX_SUPPORTED_TOKENS
 
 
-@pytest.mark.parametrize(("attention", "key"), [("grouped", "kv_cache"), ("latent", ".fa_")])
-def test_a_layer_without_scales_can_stay_in_floats(start, attention, key):
-    engine = start(attention, flags=["--kv-cache-dtype-skip-layers", "1"], edit=without(key, described=False))
-    assert [parts[0].dtype for parts in engine.ranks[0].caches.values()] == [torch.int8, torch.bfloat16]
+@pytest.mark.parametrize("attention", ["grouped", "latent"])
+def test_an_int8_layer_with_no_scales_is_refused(start, attention):
+    """With this flag given, kvbaton does not add the one that would keep the layer in floats."""
+    with pytest.raises(KvbatonError, match=f"{SECOND}.attn is int8, but the checkpoint lists no scales"):
+        start(attention, flags=["--kv-cache-dtype=int8"], edit=without("kv_cache", ".fa_", described=False))
+
+
+@pytest.mark.parametrize("attention", ["grouped", "latent"])
+def test_an_int8_decode_that_is_also_a_producer_is_refused(start, tmp_path, attention):
+    pool = {"name": "ExampleConnector", "kvRole": "kv_both", "config": {"shared_storage_path": str(tmp_path)}}
+    with pytest.raises(KvbatonError, match="remove kvRole"):
+        start(attention, fields={"decode": {"extraConnectors": [pool]}})
 
 
 def test_a_float_cache_can_be_chosen_over_fa_quant(start):

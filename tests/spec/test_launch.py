@@ -7,6 +7,8 @@ from pydantic import ValidationError
 from kvbaton.errors import KvbatonError
 from kvbaton.spec.cache import Checkpoint, cache_dtype, check_cache
 from kvbaton.spec.deployment import Spec
+from kvbaton.spec.devices import with_device_flags
+from kvbaton.spec.flags import flag_value
 from kvbaton.spec.launch import Machine, launch
 
 LAPTOP = Machine(cores=8, ranks=2, native_bf16=True)
@@ -159,3 +161,22 @@ def test_mla_keeps_a_float_cache_on_an_ascend_engine_that_runs_whole_requests():
     assert cache_dtype(Spec.model_validate(fields), "decode", latent) is None
     with pytest.raises(KvbatonError, match="needs a prefill engine"):
         check_cache(Spec.model_validate(fields | {"decode": {"kvCache": "c8"}}), latent)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "expected"),
+    [
+        ([], {"scheduler_config": {"recompute_scheduler_enable": True}}),
+        (
+            ['--additional-config={"a": "b.c"}', "--additional-config.scheduler_config.d", "1"],
+            {"a": "b.c", "scheduler_config": {"d": 1, "recompute_scheduler_enable": True}},
+        ),
+        (["--additional-config", '{"recompute_scheduler_enable": 0}'], {"recompute_scheduler_enable": 0}),
+        (["--scheduler-cls", "mine.Scheduler"], None),
+    ],
+)
+def test_decode_on_ascend_gets_the_recompute_scheduler_unless_the_user_has_chosen(theirs, expected):
+    spec = Spec.model_validate({"model": "a/b", "accelerator": "ascend", "engineArgs": theirs})
+    assert with_device_flags(spec, "prefill") == spec.args_of("prefill")
+    flags = with_device_flags(spec, "decode")
+    assert json.loads(flag_value(flags, "--additional-config") or "null") == expected

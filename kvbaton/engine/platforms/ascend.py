@@ -97,17 +97,11 @@ class Ascend(Platform):
                 f"{layer.name} has fa_quant scales, but its cache has stayed in floats: give decode "
                 "--kv-cache-dtype int8, or name the float dtype there if that is what you want"
             )
-        tiled = inverse is not None or getattr(impl, "enable_kv_nz", False)
-        if tiled and inverse is None and not (rope.shape[3] and getattr(impl, "use_mla_rope", True)):
-            raise KvbatonError(
-                f"{layer.name} has no rope, so vllm-ascend would write it as ND and read it as NZ: "
-                "remove enable_kv_nz"
-            )
-        order: Order = "NZ" if tiled else "ND"
-        found = [Found("latent", 1, _pages(layer, latent, order, Lines.CHANNEL), inverse=inverse)]
-        if rope.shape[3]:
-            found.append(Found("rope", 1, _pages(layer, rope, order, Lines.TOKEN), exact=True))
-        return found
+        order: Order = "NZ" if inverse is not None or getattr(impl, "enable_kv_nz", False) else "ND"
+        return [
+            Found("latent", 1, _pages(layer, latent, order, Lines.CHANNEL), inverse=inverse),
+            Found("rope", 1, _pages(layer, rope, order, Lines.TOKEN), exact=True),
+        ]
 
     def _latent_inverse(self, layer: Layer) -> torch.Tensor:
         module, dtype = layer.module, self.config.model_config.dtype
@@ -179,4 +173,5 @@ def _pages(layer: Layer, part: torch.Tensor, order: Order, lines: Lines) -> Page
                 "keep this model's cache in floats, without enable_kv_nz"
             )
         view = nz(tile).view(part.view(len(part), heads, tokens * width), tokens)
-    return Pages(view.squeeze(2).unflatten(0, (-1, layer.spec.block_size // tokens)).transpose(1, 2), lines)
+    cuts = layer.spec.block_size // tokens
+    return Pages(torch.unflatten(view.squeeze(2), 0, (-1, cuts)).transpose(1, 2), lines)

@@ -64,6 +64,7 @@ def check(config: Any, role: Role, specs: Mapping[str, Any]) -> None:
                 "remove --block-size"
             )
         if static:
+            _check_consumer(config, name)
             _check_steps(config, name, spec)
 
 
@@ -75,6 +76,16 @@ def _other_kind(config: Any, spec: Any) -> str | None:
     if (config.additional_config or {}).get("enable_kvpp"):
         return "layers spread over the ranks (enable_kvpp)"
     return next((kind for mark, kind in _OTHER_KINDS.items() if getattr(spec, mark, None)), None)
+
+
+def _check_consumer(config: Any, name: str) -> None:
+    """By the layer's own config, since under a MultiConnector ours is a copy that names us alone."""
+    layer = config.compilation_config.static_forward_context.get(name)  # only ranks have layers
+    if layer is not None and layer.impl.vllm_config.kv_transfer_config.is_kv_producer:
+        raise KvbatonError(
+            f"{name} is int8, but vllm-ascend would take it for floats, since this engine is also a "
+            "producer: remove kvRole from decode's extraConnectors"
+        )
 
 
 def _check_steps(config: Any, name: str, spec: Any) -> None:
