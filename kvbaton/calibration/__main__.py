@@ -28,7 +28,7 @@ def perform(task: Task) -> Report | Found:
             if task.scales:  # what needs no weights is refused before they are fetched
                 scales.load(task.scales, geometry)
             folder = store.model_folder(task.source)
-            every_layer = bool(task.scales) or not task.ascend
+            every_layer = bool(task.scales)  # a checkpoint may leave some in floats
             layers = scales.load(task.scales or folder, geometry, weights=folder, every_layer=every_layer)
             if task.scales and task.ascend:
                 folder = overlay.with_scales(folder, layers, geometry)

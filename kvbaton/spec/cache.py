@@ -57,7 +57,7 @@ UNREAD = Checkpoint()
 
 def needs_scales(spec: Spec, role: Role, checkpoint: Checkpoint) -> bool:
     """Whether the role's cache is int8 under static scales. Sparse MLA's C8 makes its own as it goes."""
-    if role != "decode" or checkpoint.attention == "sparse" or spec.accelerator == "cuda":
+    if role != "decode" or checkpoint.attention == "sparse":
         return False
     if checkpoint.attention == "latent" and not spec.has_connector:
         return False  # vllm-ascend quantizes the latent only on an engine that receives it
@@ -101,7 +101,7 @@ def cache_env(spec: Spec, role: Role, checkpoint: Checkpoint) -> dict[str, str]:
     if spec.accelerator == "ascend" or not needs_scales(spec, role, checkpoint):
         return {}
     scales = spec.decode.kv_scales
-    return {SCALES_VARIABLE: scales.path if scales else checkpoint.folder or spec.model}
+    return {SCALES_VARIABLE: scales.path if scales else spec.model}
 
 
 def model_to_load(spec: Spec, checkpoint: Checkpoint) -> str:
@@ -113,6 +113,11 @@ def check_cache(spec: Spec, checkpoint: Checkpoint) -> None:
     """Refuses a decode cache that would silently stay in floats, or fail once the weights have loaded."""
     model, args = spec.model, spec.args_of("decode")
     stated = flag_value(args, DTYPE_FLAG)
+    if checkpoint.c8 and spec.accelerator != "ascend":
+        raise KvbatonError(
+            f"{model} has C8 scales among its weights, which only vllm-ascend can load: serve the float "
+            "model that it was made from. On a CPU, --decode-kv-scales may name this checkpoint's folder"
+        )
     if spec.decode.kv_cache == "auto":
         if needs_scales(spec, "decode", checkpoint) and spec.kv_transfer.codec == "none":
             raise KvbatonError(

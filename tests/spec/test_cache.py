@@ -39,7 +39,6 @@ def launches(checkpoint, **fields):
         (MLA, W8A8, GIVEN, [None, "int8"]),
         (MLA, FA_QUANT, {"decode": {"engineArgs": ["--kv-cache-dtype", "auto"]}}, [None, "auto"]),
         (MLA, FA_QUANT, {"kvTransfer": {"connector": "upstream"}}, [None, None]),
-        (MLA, FA_QUANT, {"accelerator": "cuda"}, [None, None]),
         (SPARSE, W8A8, {}, [None, None]),
         (SPARSE, FA_QUANT, {"kvTransfer": {"codec": "none"}}, ["int8", "int8"]),
         (SPARSE, W8A8, ASKED | {"engineArgs": ["--kv-cache-dtype", "int8"]}, ["int8", "int8"]),
@@ -57,11 +56,9 @@ def test_on_ascend_decode_alone_loads_the_folder_with_the_scales_under_the_model
     assert [flag_value(each.argv, "--served-model-name") for each in found] == ["a/b", "a/b"]
 
 
-@pytest.mark.parametrize(
-    ("c8", "fields", "source"), [(False, GIVEN, "scales"), (True, {}, "/own"), (False, {}, None)]
-)
-def test_on_a_cpu_decode_alone_is_told_where_its_scales_are(c8, fields, source):
-    found = launches(Checkpoint(c8=c8, folder="/own"), accelerator="cpu", **fields)
+@pytest.mark.parametrize(("fields", "source"), [(GIVEN, "scales"), ({}, None)])
+def test_on_a_cpu_decode_alone_is_told_where_its_scales_are(fields, source):
+    found = launches(Checkpoint(folder="/snapshot"), accelerator="cpu", **fields)
     assert [each.env.get(SCALES_VARIABLE) for each in found] == [None, source]
     assert [flag_value(each.argv, "--model") for each in found] == ["a/b", "a/b"]
 
@@ -70,6 +67,8 @@ def test_on_a_cpu_decode_alone_is_told_where_its_scales_are(c8, fields, source):
     ("config", "description", "fields", "message"),
     [
         ({}, C8, {"kvTransfer": {"codec": "none"}}, "which codec none cannot fill"),
+        ({}, C8, {"accelerator": "cpu"}, "only vllm-ascend can load"),
+        (MLA, FA_QUANT, {"accelerator": "cuda"}, "only vllm-ascend can load"),
         ({}, C8, GIVEN, "has scales of its own"),
         ({}, {}, GIVEN | {"engineArgs": ["--kv_cache_dtype=fp8"]}, "decode has --kv-cache-dtype fp8"),
         ({"quantization_config": {"quant_method": "fp8"}}, {}, GIVEN, "is quantized by fp8"),
