@@ -283,8 +283,8 @@ def test_text_and_parsers_are_whole_with_a_join_after_every_token(parsed, parsin
     assert_same(answer, joined(plain))
     assert len({(chunk["id"], chunk["created"]) for chunk in ours}) == 1
     assert str(ours).count("'role'") == ("messages" in body)
-    # More, if the server lags so that a token comes in the same output as its preemption.
-    assert router_counts(parsed, "preemptions")["resumed"] >= answer["usage"]["completion_tokens"] - 1
+    # No join follows the last token, nor one that begins a block, where decode goes on from its prefix cache.
+    assert router_counts(parsed, "preemptions")["resumed"] >= answer["usage"]["completion_tokens"] - 2
     if text is CALL:
         (call,) = answer["choices"][0]["delta"]["tool_calls"]
         assert json.loads(call["function"]["arguments"]) == {"zebra": "東 a", "apple": True}
