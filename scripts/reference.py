@@ -39,13 +39,17 @@ def page(root):
     spec, status = root["properties"]["spec"], root["properties"]["status"]
     fields = spec["properties"]
     sections = ("prefill", "decode", "kvTransfer", "router", "weights", "network", "ascend", "scheduling")
+    shared = [rule for rule in spec[VALIDATIONS] if "NPUs of an" not in rule["message"]]
     decode_only = fields["decode"]["properties"].keys() - fields["prefill"]["properties"].keys()
+    connectors = fields["decode"]["properties"]["extraConnectors"]
     plain = {name: field for name, field in fields.items() if name not in sections}
     return "\n".join(
         [
             _OPENING,
-            _section("spec", spec | {"properties": plain, VALIDATIONS: _SPEC_RULES}),
+            _section("spec", spec | {"properties": plain, VALIDATIONS: _SPEC_RULES + shared}),
             _section(_ROLES, fields["decode"] | {"description": "The engines of each role."}, decode_only),
+            _section("extraConnectors[]", connectors["items"] | {"description": connectors["description"]}),
+            _section("decode.kvScales", fields["decode"]["properties"]["kvScales"]),
             *(_section(name, fields[name]) for name in sections[2:]),
             _status(status),
         ]
@@ -55,7 +59,7 @@ def page(root):
 def _section(title, schema, decode_only=()):
     rows = ["| Field | Type | Default | Meaning |", "|---|---|---|---|"]
     # A role's env and resources are shaped like the shared ones, and the router's too.
-    for path, field, required in _walk(schema, nested=title in ("spec", "weights")):
+    for path, field, required in _walk(schema, nested=title in ("spec", "weights", "decode.kvScales")):
         default = "required" if required else _value(field["default"]) if "default" in field else ""
         meaning = field["description"] + (" Decode only." if path in decode_only else "")
         rows.append(f"| `{path}` | {_type(field)} | {default} | {meaning} |")

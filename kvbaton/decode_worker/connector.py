@@ -15,6 +15,7 @@ from kvbaton.decode_worker.rank import DecodeRank
 from kvbaton.decode_worker.receiver import Load
 from kvbaton.engine.connector import Connector, RankHandshake
 from kvbaton.engine.identity import prompt_of
+from kvbaton.engine.versions import heed_connector
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
 from kvbaton.kv_transfer.rank import Cache
@@ -48,6 +49,9 @@ class DecodeConnector(Connector):
 
     def on_new_request(self, request: Any) -> None:
         """The claim opens here, since a full scheduler never asks about its waiting requests."""
+        if not self._platform.runs_whole and heed_connector(request):
+            self._refuse_to_prefill(request.request_id)
+            return
         if not (request.kv_transfer_params or {}).get("do_remote_prefill"):
             return
         try:
@@ -67,7 +71,8 @@ class DecodeConnector(Connector):
         # The last prompt token is computed here, since it gives the first token's logits.
         missing = request.num_prompt_tokens - 1 - num_computed_tokens
         if missing <= 0 or (request_id not in self._open and request_id not in self._invalid):
-            if self._platform.runs_whole or 0 < num_computed_tokens == request.num_tokens - 1:
+            decodes = 0 < num_computed_tokens == request.num_tokens - 1 and request_id not in self._invalid
+            if decodes or self._platform.runs_whole:
                 return 0, False
             self._refuse_to_prefill(request_id)
         if request_id in self._open:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvbaton.kernels.wire import DTYPES, Blocks, Run, Scales
+from kvbaton.kernels.wire import Blocks, Run, Scales
 from kvbaton.kv_transfer import codec
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Endings, Machine, Peer, Timing
@@ -98,7 +98,6 @@ class Receiver(Machine):
     ) -> None:
         super().__init__(timing)
         self._scales = state(shard, scales)
-        self._inverses = scales.inverses if scales else (None,) * len(shard.planes)
         self._shard = shard
         self._block_size = block_size
         self._slots = slots
@@ -174,7 +173,7 @@ class Receiver(Machine):
         self._free.append(read.slot)
         transfer, pieces = read.transfer, read.frame.pieces
         if self._is_open(transfer):
-            raw = sum(_rows((piece,)) * self._row_bytes(piece.plane) for piece in pieces)
+            raw = sum(_rows((piece,)) * self._shard.planes[piece.plane].row_bytes for piece in pieces)
             transfer.wire_bytes += read.size
             transfer.raw_bytes += raw
             self.counts.update(transfer_bytes=read.size, transfer_raw_bytes=raw)
@@ -224,12 +223,6 @@ class Receiver(Machine):
 
     def _is_open(self, transfer: _Transfer) -> bool:
         return self._transfers.get(transfer.load.params.transfer_id) is transfer
-
-    def _row_bytes(self, index: int) -> int:
-        """Of a row that is not quantized. An engine multiplies by its static scales in the model's dtype."""
-        plane = self._shard.planes[index]
-        inverse = self._inverses[index]
-        return plane.width * (DTYPES[plane.dtype] if inverse is None else inverse.dtype).itemsize
 
     def _commit_if_whole(self, transfer: _Transfer) -> None:
         if not transfer.committing and all(s.sealed and not s.missing for s in transfer.sources.values()):

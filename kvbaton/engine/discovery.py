@@ -59,8 +59,10 @@ def _plane(platform: Platform, layer: Layer, found: Found, heads: int) -> Plane:
     if pages.view.dtype not in DTYPES or shape != expected or (pages.width % 4 and not found.exact):
         held = f"{shape[0]} heads of {pages.width} {pages.view.dtype} channels, in blocks of {shape[1]}"
         raise cannot_carry(layer.name, f"{found.name} with {held}")
-    dtype = DTYPES.index(pages.view.dtype)
-    plane = Plane(layer.name, found.name, found.heads, pages.width, pages.lines, dtype, found.exact)
+    dtype, float_bytes = DTYPES.index(pages.view.dtype), platform.config.model_config.dtype.itemsize
+    plane = Plane(
+        layer.name, found.name, found.heads, pages.width, pages.lines, dtype, found.exact, float_bytes
+    )
     if plane.is_static and platform.role == "prefill":
         raise KvbatonError(
             f"{what} is int8, but prefill must keep a float cache: remove --kv-cache-dtype from its flags"

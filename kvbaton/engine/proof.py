@@ -46,7 +46,7 @@ def _markers(
     cache: Cache, index: int, tokens: int, model_dtype: torch.dtype, generator: torch.Generator
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Rows to write, as [token, head, channel], and what the cache should then hold."""
-    plane, inverse = cache.shard.planes[index], cache.scales and cache.scales.inverses[index]
+    plane, inverse = cache.shard.planes[index], cache.scales.inverses[index] if cache.scales else None
     shape = (tokens, len(cache.shard.heads(index)), plane.width)
     # They span nearly all of int8, and none is clipped.
     steps = torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-120, 120, generator=generator)

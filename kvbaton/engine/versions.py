@@ -38,7 +38,7 @@ class CacheLayer:
 
 def cache_layers(cache_config: Any) -> dict[str, CacheLayer]:
     """Every layer that has a cache, by name."""
-    layers = {}
+    layers: dict[str, CacheLayer] = {}
     for group in cache_config.kv_cache_groups:
         specs = getattr(group, "kv_cache_specs", None)
         if specs is None:
@@ -79,6 +79,18 @@ def prompt_tokens(request: Any) -> list[int] | None:
     """0.35 keeps them in an array. None for a prompt of embeddings."""
     tokens = request.prompt_token_ids
     return None if tokens is None else list(tokens)
+
+
+def heed_connector(request: Any) -> bool:
+    """Make the scheduler take a connector's answer about a request. True if it was going to ignore it.
+
+    It does that where the prompt must be computed, as for prompt logprobs.
+    """
+    if hasattr(request, "prefix_cache_hit_limit"):  # 0.35
+        ignored, request.prefix_cache_hit_limit = request.prefix_cache_hit_limit is not None, None
+    else:
+        ignored, request.skip_reading_prefix_cache = request.skip_reading_prefix_cache, False
+    return bool(ignored)
 
 
 def cpu_runner() -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvbaton.errors import KvbatonError
-from kvbaton.kernels.wire import INT8, Lines
+from kvbaton.kernels.wire import DTYPES, INT8, Lines
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,14 @@ class Plane:
     heads: int  # over all ranks
     width: int
     lines: Lines
-    dtype: int  # index into `wire.DTYPES`; the only field in which two peers may differ
+    dtype: int  # index into `wire.DTYPES`, in which two peers may differ
     exact: bool = False  # never quantized on the way: too small to pay, or quantized already
+    float_bytes: int = 2  # of a value of the model's, which is what a static plane's int8 stands for
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one head of one token, if kvbaton quantized nothing."""
+        return self.width * (self.float_bytes if self.is_static else DTYPES[self.dtype].itemsize)
 
     @property
     def is_static(self) -> bool:

@@ -55,7 +55,7 @@ class ScaleBook:
 
     def find(self, wanted: Format) -> Scales | None:
         """The same object every time, so that the kernels prepare it once."""
-        entry = self._entries[wanted.scales] = self._entries.pop(wanted.scales, None) or _Entry()
+        entry = self._entries[wanted.scales] = self._entries.pop(wanted.scales, _Entry())
         if len(self._entries) > self.LIMIT:
             del self._entries[next(iter(self._entries))]
         if entry.scales is None and self._is_whole(entry.inverses, wanted.dtypes):

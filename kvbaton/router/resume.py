@@ -126,6 +126,11 @@ class Generation:
         self._identity = rewrite.identity(self._opening) if self._steps else {}
         began = worker if self._steps else None
         self._reply = await self._dispatcher.dispatch(self._asking(), self._scope, [worker.id], began)
+        if self._steps and not self._relayed and self._reply.answer.code == 400:
+            # This worker's limits may differ. The client has seen nothing, so the answer can start again.
+            self._scope.close()
+            self._steps, self._identity = b"", {}
+            self._reply = await self._dispatcher.dispatch(self._asking(), self._scope)
         if self._identity:
             self._check_goes_on(cause)
 

@@ -23,6 +23,7 @@ ADDED_SCALES = "kvbaton-scales.safetensors"
 DTYPE_FLAG = "--kv-cache-dtype"
 _SKIP_FLAG = "--kv-cache-dtype-skip-layers"
 _SCALE_KEY = re.compile(r"\.([0-9]{1,6})\..*(?:k_proj\.kv_cache_scale|fa_k\.scale)$")
+_NZ_TOKENS = 32
 _LOAD_FORMATS = (None, "auto", "hf", "safetensors")
 
 
@@ -98,8 +99,10 @@ def cache_flags(spec: Spec, role: Role, checkpoint: Checkpoint) -> tuple[str, ..
 
 
 def cache_env(spec: Spec, role: Role, checkpoint: Checkpoint) -> dict[str, str]:
-    if spec.accelerator == "ascend" or not needs_scales(spec, role, checkpoint):
+    if spec.accelerator not in (None, "cpu"):
         return {}
+    if not needs_scales(spec, role, checkpoint):
+        return {SCALES_VARIABLE: ""}  # whatever the caller's own environment holds
     scales = spec.decode.kv_scales
     return {SCALES_VARIABLE: scales.path if scales else spec.model}
 
@@ -118,8 +121,13 @@ def check_cache(spec: Spec, checkpoint: Checkpoint) -> None:
             f"{model} has C8 scales among its weights, which only vllm-ascend can load: serve the float "
             "model that it was made from. On a CPU, --decode-kv-scales may name this checkpoint's folder"
         )
+    static, block = needs_scales(spec, "decode", checkpoint), flag_value(args, "--block-size") or ""
+    if static and spec.accelerator == "ascend" and block.isdecimal() and int(block) % _NZ_TOKENS:
+        raise KvbatonError(
+            f"--block-size is {block}, but NZ cuts a C8 cache into tiles of {_NZ_TOKENS}: remove the flag"
+        )
     if spec.decode.kv_cache == "auto":
-        if needs_scales(spec, "decode", checkpoint) and spec.kv_transfer.codec == "none":
+        if static and spec.has_connector and spec.kv_transfer.codec == "none":
             raise KvbatonError(
                 f"{model} asks for a C8 cache on decode, which codec none cannot fill: use codec c8"
             )

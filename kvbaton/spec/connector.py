@@ -5,7 +5,7 @@ import json
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import ENGINE_PORTS
 from kvbaton.protocol.descriptor import Role
-from kvbaton.spec.deployment import ASCEND_UPSTREAM, ExtraConnector, Spec
+from kvbaton.spec.deployment import ASCEND_ALONE, ASCEND_UPSTREAM, ExtraConnector, Spec
 from kvbaton.spec.flags import has_flag, is_switched_off
 
 _OURS = {
@@ -26,11 +26,8 @@ Config = dict[str, object]
 def transfer_flags(spec: Spec, role: Role, port: int, roll: str | None) -> tuple[str, ...]:
     """`port` is that of the API, and `roll` where the schedulers of data-parallel ranks meet."""
     if not spec.has_connector:
-        if spec.workers(role).extra_connectors:
-            raise KvbatonError(
-                "with router.split never, an Ascend engine must run without connectors to both prefill and "
-                f"decode: remove {role}.extraConnectors, or split"
-            )
+        if not ASCEND_ALONE.holds(spec):
+            raise KvbatonError(ASCEND_ALONE.message)
         return ()
     main = _upstream(spec, role, port) if spec.kv_transfer.is_upstream else _ours(spec, role, roll)
     config = main

@@ -194,6 +194,8 @@ _ServedName = Annotated[
 
 
 _NOT_UPSTREAM = "self.kvTransfer.connector != 'upstream'"
+_NO_PULL = f"{_NOT_UPSTREAM} || self.router.split == 'never'"
+_NOT_ASCEND = "(has(self.accelerator) && self.accelerator != 'ascend')"
 _PREFILL_TP, _DECODE_TP = "self.prefill.tensorParallel", "self.decode.tensorParallel"
 
 
@@ -263,10 +265,11 @@ class Spec(Section):
         ),
         Rule(
             "the upstream connector needs one role's tensorParallel to be a multiple of the other's",
-            f"{_NOT_UPSTREAM} || {_PREFILL_TP} < 1 || {_DECODE_TP} < 1 "
+            f"{_NO_PULL} || {_PREFILL_TP} < 1 || {_DECODE_TP} < 1 "
             f"|| {_PREFILL_TP} % {_DECODE_TP} == 0 || {_DECODE_TP} % {_PREFILL_TP} == 0",
             lambda self: (
                 not self.kv_transfer.is_upstream
+                or self.router.split == "never"
                 or self.prefill.tensor_parallel % self.decode.tensor_parallel == 0
                 or self.decode.tensor_parallel % self.prefill.tensor_parallel == 0
             ),
@@ -303,8 +306,7 @@ def _fits_a_node(role: Role, generation: str, npus: int) -> Rule:
     return Rule(
         f"each {role} pod would need more than the {npus} NPUs of an {generation} node: "
         f"raise {role}.nodes, or set ascend.generation or accelerator to what the nodes have",
-        f"(has(self.accelerator) && self.accelerator != 'ascend') "
-        f"|| self.ascend.generation != '{generation}' || {unused}self.{role}.nodes < 1 "
+        f"{_NOT_ASCEND} || self.ascend.generation != '{generation}' || {unused}self.{role}.nodes < 1 "
         f"|| self.{role}.tensorParallel * self.{role}.dataParallel <= {npus} * self.{role}.nodes",
         lambda spec: (
             spec.accelerator not in (None, "ascend")
@@ -318,15 +320,27 @@ def _fits_a_node(role: Role, generation: str, npus: int) -> Rule:
 ASCEND_UPSTREAM = Rule(
     "on Ascend, the upstream connector has no tcp transport, "
     "and needs prefill.tensorParallel to be at least decode.tensorParallel",
-    f"{_NOT_UPSTREAM} || (has(self.accelerator) && self.accelerator != 'ascend') "
-    f"|| (self.kvTransfer.transport != 'tcp' && {_PREFILL_TP} >= {_DECODE_TP})",
+    f"{_NO_PULL} || {_NOT_ASCEND} || (self.kvTransfer.transport != 'tcp' && {_PREFILL_TP} >= {_DECODE_TP})",
     lambda spec: (
         not spec.kv_transfer.is_upstream
+        or spec.router.split == "never"
         or spec.accelerator not in (None, "ascend")
         or (
             spec.kv_transfer.transport != "tcp"
             and spec.prefill.tensor_parallel >= spec.decode.tensor_parallel
         )
+    ),
+)
+
+ASCEND_ALONE = Rule(
+    "with router.split never, an Ascend engine must run without connectors to both prefill and decode: "
+    "remove decode.extraConnectors, or split",
+    f"self.router.split != 'never' || {_NOT_ASCEND} "
+    "|| !has(self.decode.extraConnectors) || size(self.decode.extraConnectors) == 0",
+    lambda spec: (
+        spec.router.split != "never"
+        or spec.accelerator not in (None, "ascend")
+        or not spec.decode.extra_connectors
     ),
 )
 
@@ -338,6 +352,7 @@ CLUSTER_RULES = (
         for generation, npus in NPUS_PER_NODE.items()
     ),
     ASCEND_UPSTREAM,
+    ASCEND_ALONE,
 )
 
 

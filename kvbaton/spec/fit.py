@@ -36,7 +36,7 @@ def check_fit(spec: Spec, role: Role, config: Mapping[str, Any]) -> None:
         kinds.discard(_SLIDING)
     if spec.accelerator in ("ascend", "cuda"):
         kinds.discard(_MLA)
-    if kinds and not spec.kv_transfer.is_upstream:
+    if kinds and spec.has_connector and not spec.kv_transfer.is_upstream:
         raise KvbatonError(
             f"{spec.model} uses {' and '.join(sorted(kinds))}, which kvbaton cannot hand over yet: "
             "choose a model with dense or grouped-query attention, or set kvTransfer.connector to upstream"

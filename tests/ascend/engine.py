@@ -194,9 +194,9 @@ class Engine:
             ascend_config._ASCEND_CONFIG, ascend_config._INIT_VLLM_CONFIG = self._ascend, self.config
             yield
 
-    def add(self, request_id, prompt, max_tokens, transfer=None):
+    def add(self, request_id, prompt, max_tokens, transfer=None, **sampling):
         extra = {"kv_transfer_params": transfer} if transfer else None
-        sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra)
+        sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra, **sampling)
         self.core.add_request(
             Request(request_id, prompt, sampling, None, block_hasher=self.core.request_block_hasher)
         )

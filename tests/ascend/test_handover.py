@@ -128,6 +128,13 @@ def test_attention_reads_each_head_back_within_a_step_of_its_own_scale(handover,
                 assert ((got - sent).abs() <= 1.5 * step).all()
 
 
+@pytest.mark.parametrize("pair", ["MLA to fa_quant"], indirect=True)
+def test_raw_bytes_count_an_int8_latent_in_the_models_dtype(pair):
+    (rank,) = pair(2, 1)[1].ranks
+    latent, rope, *_ = rank.connector._rank.cache.shard.planes
+    assert latent.row_bytes + rope.row_bytes == 1152
+
+
 @pytest.mark.parametrize("speculative", [False, True])
 @pytest.mark.parametrize("pair", ["MLA to fa_quant"], indirect=True)
 def test_mla_decode_over_the_delivered_latent_agrees_with_prefills_floats(handover, pair, speculative):

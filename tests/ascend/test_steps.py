@@ -58,6 +58,16 @@ def test_decode_fails_a_whole_request_without_computing_it(handover, engines, to
     assert request not in decode.tables
 
 
+def test_prompt_logprobs_do_not_slip_past_the_refusal_under_vllms_own_scheduler(handover, tmp_path):
+    model = checkpoints.make(tmp_path / "tiny", "grouped", c8=True)
+    flags = ["--additional-config", f"{{{OFF}}}"]
+    with contextlib.closing(handover.start(model, "decode", flags=flags)) as decode:
+        decode.add("scored", [5] * 300, 4, prompt_logprobs=1)
+        handover.run(decode, done=lambda: decode.finished("scored"))
+    assert str(decode.outputs["scored"].finish_reason) == "error"
+    assert "scored" not in decode.tables
+
+
 def test_a_preempted_request_ends_as_recomputed(handover, engines):
     """Two prompts fill their blocks, and one block is left for both of them to grow into."""
     prefill, decode = engines

@@ -14,7 +14,7 @@ from tests.spec.verdicts import resource
 
 
 def scales_of(engines):
-    return [engine["env"].get(SCALES_VARIABLE) for engine in engines]
+    return [engine["env"].get(SCALES_VARIABLE) or None for engine in engines]
 
 
 def test_scales_from_a_users_text_reach_decode_alone(kvbaton, stand_ins, tiny, tmp_path):

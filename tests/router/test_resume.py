@@ -128,6 +128,13 @@ def test_a_stream_that_the_client_has_not_seen_can_start_again(rig, chat):
     assert rig.counts("preemptions") == {"restarted": 1}
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_whose_resume_is_refused_starts_again_if_the_client_has_seen_nothing(rig, stream):
+    rig.decode.script = [generating(2), fake.reply(400, "too long"), generating()]
+    assert rig.text(False, stream=stream) == TEXT
+    assert steps(rig.decode) == [[], [[0], [1]], []]
+
+
 @CHATS
 def test_usage_with_no_token_before_it_is_no_answer(rig, chat):
     whole = list(fake.chunks(chat, {"stream_options": {"include_usage": True}}, 0))

@@ -59,7 +59,7 @@ def test_on_ascend_decode_alone_loads_the_folder_with_the_scales_under_the_model
 @pytest.mark.parametrize(("fields", "source"), [(GIVEN, "scales"), ({}, None)])
 def test_on_a_cpu_decode_alone_is_told_where_its_scales_are(fields, source):
     found = launches(Checkpoint(folder="/snapshot"), accelerator="cpu", **fields)
-    assert [each.env.get(SCALES_VARIABLE) for each in found] == [None, source]
+    assert [each.env[SCALES_VARIABLE] for each in found] == ["", source or ""]
     assert [flag_value(each.argv, "--model") for each in found] == ["a/b", "a/b"]
 
 
@@ -83,3 +83,10 @@ def test_on_a_cpu_decode_alone_is_told_where_its_scales_are(fields, source):
 def test_a_cache_that_would_not_be_what_was_asked_is_refused(config, description, fields, message):
     with pytest.raises(KvbatonError, match=message):
         launches(Checkpoint.of(config, description), **fields)
+
+
+def test_an_engine_without_a_connector_is_refused_only_what_concerns_it():
+    alone = {"model": "a/b", "accelerator": "ascend", "router": {"split": "never"}}
+    check_cache(Spec.model_validate(alone | {"kvTransfer": {"codec": "none"}}), Checkpoint.of({}, C8))
+    with pytest.raises(KvbatonError, match="--block-size is 48"):
+        check_cache(Spec.model_validate(alone | {"engineArgs": ["--block-size=48"]}), Checkpoint.of({}, C8))

@@ -70,9 +70,9 @@ spec:
                 to auto'
               rule: self.kvTransfer.connector != 'upstream' || self.decode.kvCache == 'auto'
             - message: the upstream connector needs one role's tensorParallel to be a multiple of the other's
-              rule: self.kvTransfer.connector != 'upstream' || self.prefill.tensorParallel < 1 || self.decode.tensorParallel
-                < 1 || self.prefill.tensorParallel % self.decode.tensorParallel == 0 || self.decode.tensorParallel
-                % self.prefill.tensorParallel == 0
+              rule: self.kvTransfer.connector != 'upstream' || self.router.split == 'never' || self.prefill.tensorParallel
+                < 1 || self.decode.tensorParallel < 1 || self.prefill.tensorParallel % self.decode.tensorParallel
+                == 0 || self.decode.tensorParallel % self.prefill.tensorParallel == 0
             - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A2' ||
                 self.router.split == 'never' || self.prefill.nodes < 1 || self.prefill.tensorParallel * self.prefill.dataParallel
                 <= 8 * self.prefill.nodes
@@ -91,10 +91,15 @@ spec:
                 self.decode.nodes < 1 || self.decode.tensorParallel * self.decode.dataParallel <= 16 * self.decode.nodes
               message: 'each decode pod would need more than the 16 NPUs of an A3 node: raise decode.nodes, or set
                 ascend.generation or accelerator to what the nodes have'
-            - rule: self.kvTransfer.connector != 'upstream' || (has(self.accelerator) && self.accelerator != 'ascend')
-                || (self.kvTransfer.transport != 'tcp' && self.prefill.tensorParallel >= self.decode.tensorParallel)
+            - rule: self.kvTransfer.connector != 'upstream' || self.router.split == 'never' || (has(self.accelerator)
+                && self.accelerator != 'ascend') || (self.kvTransfer.transport != 'tcp' && self.prefill.tensorParallel
+                >= self.decode.tensorParallel)
               message: on Ascend, the upstream connector has no tcp transport, and needs prefill.tensorParallel
                 to be at least decode.tensorParallel
+            - rule: self.router.split != 'never' || (has(self.accelerator) && self.accelerator != 'ascend') || !has(self.decode.extraConnectors)
+                || size(self.decode.extraConnectors) == 0
+              message: 'with router.split never, an Ascend engine must run without connectors to both prefill and
+                decode: remove decode.extraConnectors, or split'
             properties:
               model:
                 description: A Hugging Face model id, or a folder. With weights on a volume, only the model's name.

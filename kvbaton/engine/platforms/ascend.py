@@ -87,6 +87,9 @@ class Ascend(Platform):
 
     def _latent(self, layer: Layer) -> list[Found]:
         (latent, rope), impl = _parts(layer, 2), layer.module.impl
+        if not (rope.shape[3] and getattr(impl, "use_mla_rope", True)):
+            # vllm-ascend writes such a cache as ND even where it reads it as NZ.
+            raise cannot_carry(layer.name, "MLA without rope")
         inverse = None
         if latent.dtype == torch.int8:
             inverse = self._latent_inverse(layer).expand(1, latent.shape[3]).contiguous()
@@ -139,8 +142,8 @@ def _has_fa_quant(layer: Layer) -> bool:
 
 def _no_scales(layer: Layer) -> KvbatonError:
     return KvbatonError(
-        f"{layer.name} is int8, but the checkpoint lists no scales for it: write them with "
-        "`kvbaton calibrate`, or keep it in floats with --kv-cache-dtype-skip-layers"
+        f"{layer.name} is int8, but the checkpoint lists no scales for it: remove "
+        "--kv-cache-dtype, or keep the layer in floats with --kv-cache-dtype-skip-layers"
     )
 
 
