@@ -1,7 +1,6 @@
 """The real vllm-ascend, on a stand-in for its device. Only `make test-ascend` collects this folder."""
 
 import importlib
-import os
 from unittest import mock
 
 import pytest
@@ -16,13 +15,14 @@ def pytest_itemcollected(item):
 @pytest.fixture(scope="session")
 def vllm_ascend(tmp_path_factory):
     """vLLM with its plugins loaded, which takes a while."""
-    # It writes a log and a profiler's settings under the home that it finds when it is imported.
-    with mock.patch.dict(os.environ, HOME=str(tmp_path_factory.mktemp("home"))):
-        from vllm.plugins import load_general_plugins
+    from vllm.plugins import load_general_plugins
+    from vllm_ascend import logger
 
+    # It would write its logs and a profiler's settings under the user's home.
+    home = tmp_path_factory.mktemp("home")
+    logger._LOG_DIR = str(home)
+    with mock.patch("pathlib.Path.home", return_value=home):
         load_general_plugins()
-        settled = dict(os.environ)
-    os.environ.update(settled | {"HOME": os.environ["HOME"]})
 
 
 @pytest.fixture(scope="session")

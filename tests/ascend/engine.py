@@ -9,12 +9,14 @@ import contextlib
 import copy
 import gc
 import os
+import resource
 from concurrent.futures import Future
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import vllm_ascend.worker.worker  # first, since it patches what follows
+from torch.utils._pytree import tree_leaves
 from vllm import SamplingParams
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
@@ -43,6 +45,8 @@ TOKEN = 7  # the one that every step samples
 
 # It visits every logger for every logger, which takes longer than all the rest of a start.
 vllm_ascend.logger.apply_ascend_log_level = lambda *args, **kwargs: None
+# Some fifty ranks at once have more than the usual 1,024 sockets.
+resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
 gc.freeze()  # or each collection would walk all that has been imported
 
 
@@ -174,7 +178,6 @@ class _Ranks(Executor):
 
 class Engine:
     def __init__(self, argv, env=None):
-        self.env = env or {}
         self.outputs = {}  # the last one of each request
         self.tables = {}  # the blocks that each request was last stepped with
         self.steps = []  # (request, first token, tokens) for all that was computed
@@ -183,16 +186,11 @@ class Engine:
         self._ascend = ascend_config.get_ascend_config()
         # Both would last for the whole process.
         once = mock.patch.multiple(core, freeze_gc_heap=lambda: None, enable_envs_cache=lambda: None)
-        with self._entered(), once:
+        # Only for the start: Mooncake reads the environment in each transfer, and crashes if it changes then.
+        with mock.patch.dict(os.environ, env or {}), once:
             self.core = core.EngineCore(self.config, _Ranks, False)
         self.core.model_executor.run = self._run
         self.ranks = self.core.model_executor.ranks
-
-    @contextlib.contextmanager
-    def _entered(self):
-        with mock.patch.dict(os.environ, self.env):
-            ascend_config._ASCEND_CONFIG, ascend_config._INIT_VLLM_CONFIG = self._ascend, self.config
-            yield
 
     def add(self, request_id, prompt, max_tokens, transfer=None, **sampling):
         extra = {"kv_transfer_params": transfer} if transfer else None
@@ -202,8 +200,8 @@ class Engine:
         )
 
     def step(self):
-        with self._entered():
-            outputs, _ = self.core.step()
+        ascend_config._ASCEND_CONFIG, ascend_config._INIT_VLLM_CONFIG = self._ascend, self.config
+        outputs, _ = self.core.step()
         self.outputs |= {one.request_id: one for some in outputs.values() for one in some.outputs}
 
     def finished(self, request_id):
@@ -227,6 +225,14 @@ class Engine:
     def close(self):
         self.core.scheduler.shutdown()
         self.core.model_executor.shutdown()
+
+    def discard(self):
+        """Close, and free its tensors, to which vLLM's registries would hold on."""
+        self.close()
+        for rank in self.ranks:
+            for tensor in tree_leaves([rank.caches, list(rank.model_runner.model.parameters())]):
+                if tensor.untyped_storage().resizable():
+                    tensor.untyped_storage().resize_(0)
 
     def _run(self, rank, step):
         scheduler, size = self.core.scheduler, self.config.cache_config.block_size

@@ -76,7 +76,7 @@ def pair(request, handover, tmp_path_factory):
     yield pair
     engine.cache_clear()
     while started:
-        started.pop().close()
+        started.pop().discard()
     gc.collect()
 
 
