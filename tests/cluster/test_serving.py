@@ -251,6 +251,31 @@ def test_an_engine_across_two_pods_gives_the_same_tokens_and_recovers_as_one(res
 
 
 @pytest.mark.slow
+def test_the_way_from_upstream_to_our_connector_and_back_loses_no_request(resource, tiny):
+    def hands_over_by(connector):
+        assert resource.status["transfer"]["codec"] == {"upstream": "none", "kvbaton": "c8"}[connector]
+        with client(resource) as http:
+            urls = {worker["role"]: worker["url"] for worker in http.get("/fleet").json()["workers"]}
+        before = received(resource)
+        resource.until(
+            lambda: received(resource) >= before + 2000, f"ten more hand-overs by {connector}", 300
+        )
+        if connector == "upstream":
+            assert all(counted(url, "kvbaton_upstream_connector") for url in urls.values())
+        else:
+            assert counted(urls["decode"], "kvbaton_handovers_total", outcome="done") >= 10
+        print(f"{connector}: decode has received {received(resource):.0f} tokens")
+
+    resource.apply(tiny_spec(tiny, kvTransfer={"connector": "upstream"})).settles()
+    with no_request_fails(resource.url, MODEL, "from upstream to kvbaton and back"):
+        hands_over_by("upstream")
+        for connector in ("kvbaton", "upstream"):
+            resource.patch(kvTransfer={"connector": connector}).settles()
+            hands_over_by(connector)
+    assert all_were_split(resource)
+
+
+@pytest.mark.slow
 def test_engines_share_a_nodes_network(resource, tiny):
     resource.apply(tiny_spec(tiny, network={"host": True})).settles()
     pods = resource.pods("prefill") + resource.pods("decode")
