@@ -19,9 +19,8 @@ def vllm_ascend(tmp_path_factory):
     from vllm_ascend import logger
 
     # It would write its logs and a profiler's settings under the user's home.
-    home = tmp_path_factory.mktemp("home")
-    logger._LOG_DIR = str(home)
-    with mock.patch("pathlib.Path.home", return_value=home):
+    logger._setup_file_logging = lambda folder=None: None
+    with mock.patch("pathlib.Path.home", return_value=tmp_path_factory.mktemp("home")):
         load_general_plugins()
 
 
