@@ -47,6 +47,7 @@ def test_a_drain_leaves_rotation_at_once_and_outlasts_the_work(worker, stand_ins
     assert not decode.err
 
 
+@pytest.mark.slow
 def test_a_drain_ends_on_time_and_says_what_it_cut_off(worker, stand_ins):
     stand_ins.report(BUSY)
     decode = worker("--drain-seconds", 1)
@@ -88,6 +89,7 @@ def test_an_engine_that_dies_in_a_drain_is_a_failure(worker, stand_ins):
     assert "decode stopped: the [bold] cache is odd" in decode.error()
 
 
+@pytest.mark.slow
 def test_an_engine_that_stops_making_progress_is_stopped(worker, stand_ins):
     stand_ins.report(BUSY | {"vllm:generation_tokens_total": "rising"})
     decode = worker(KVBATON_STALL_SECONDS="1")

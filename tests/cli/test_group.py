@@ -110,6 +110,7 @@ def test_nodes_that_are_restarted_at_once_meet_again(node, pair, stand_ins):
 
 
 @pytest.mark.parametrize("told", [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_sigterm_to_one_drains_all_and_every_engine_stays_to_the_end(pair, stand_ins, told):
     engines = stand_ins.started(2)
     stand_ins.report({"kvbaton_requests_open": 1})

@@ -17,6 +17,7 @@ def scales_of(engines):
     return [engine["env"].get(SCALES_VARIABLE) or None for engine in engines]
 
 
+@pytest.mark.slow
 def test_scales_from_a_users_text_reach_decode_alone(kvbaton, stand_ins, tiny, tmp_path):
     records = ({"text" if isinstance(each, str) else "messages": each} for each in windows.built_in())
     (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, records)))

@@ -113,6 +113,7 @@ def test_no_process_outlives_the_command(kvbaton, stand_ins, model, name, doing,
     assert not command.err
 
 
+@pytest.mark.slow
 def test_grandchildren_that_ignore_sigterm_are_killed_despite_a_second_ctrl_c(kvbaton, stand_ins, model):
     serve = kvbaton("serve", model, "--port", 0, **stand_ins.env(deaf=True))
     serve.expect("^curl ")

@@ -16,9 +16,9 @@ def pair(name, prefill, decode, turn, *marks):
 
 PAIRS = [
     pair("1to1", PREFILL, DECODE, 0),
-    pair("1to2", PREFILL, DECODE_2, 1),
+    pair("1to2", PREFILL, DECODE_2, 1, pytest.mark.slow),
     pair("3to2", PREFILL_3, DECODE_2, 2),
-    pair("3to1", PREFILL_3, DECODE, 2),
+    pair("3to1", PREFILL_3, DECODE, 2, pytest.mark.slow),
     pair(
         "4to1-two-heads",
         Wanted("prefill", 4, "two-heads"),

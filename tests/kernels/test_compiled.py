@@ -110,6 +110,7 @@ def test_calls_allocate_nothing(second_process):
     assert second_process["control"] > 0
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_file_that_numba_does_not_watch_discards_the_cache(installed):
     assert python(LOAD, installed, NUMBA_CACHE_DIR="").returncode == 0
     with (installed / "kvbaton" / "kernels" / "wire.py").open("a") as source:

@@ -40,13 +40,14 @@ def test_the_device_tests_pass_in_the_interpreter(files, marks):
     with_triton("pytest", *paths, "-q", *chosen, KVBATON_TEST_DEVICE="triton", TRITON_INTERPRET="1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cache",
     [
         "cuda-nhd bfloat16 128 C8",
-        pytest.param("cuda-cut-blocks float16 80 C8", marks=pytest.mark.slow),
-        pytest.param("cuda-hnd float32 512 C8", marks=pytest.mark.slow),
-        pytest.param("cuda-hnd bfloat16 128 STATIC", marks=pytest.mark.slow),
+        "cuda-cut-blocks float16 80 C8",
+        "cuda-hnd float32 512 C8",
+        "cuda-hnd bfloat16 128 STATIC",
     ],
 )
 def test_the_compiled_kernels_move_vectors_and_round_as_the_reference_does(cache):
