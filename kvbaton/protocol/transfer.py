@@ -12,6 +12,7 @@ class PrefillParams(msgspec.Struct, frozen=True):
     """`kv_transfer_params` of the prefill leg."""
 
     transfer_id: TransferId
+    collector: str = ""  # any name for the decode worker's data-parallel rank; each has its share of prefill
     do_remote_decode: Literal[True] = True  # vLLM's own name; its request validation reads it
 
 
