@@ -21,6 +21,11 @@ _MOVING = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total", _USAGE)
 _UPSTREAM, _DEFERRED = "kvbaton_upstream_connector", "vllm:num_requests_waiting_by_reason"
 _WANTED = (_OPEN, _UNFINISHED, _TRANSFERS, _RUNNING, _WAITING, *_MOVING, _UPSTREAM, _DEFERRED)
 
+_SILENT = "its engine did not answer"
+# No step, however long, keeps an engine from answering, since threads of its own do that. So silence
+# needs only a tenth of the patience that a step does, though never less than this.
+_SILENT_SECONDS = 60
+
 
 @dataclass(frozen=True)
 class Rank:
@@ -70,21 +75,23 @@ def activity_of(metrics: str) -> Activity | None:
 
 
 class Progress:
-    """Finds an engine that is alive but has been of no use for `limit` seconds on end."""
+    """Finds an engine that is alive but of no use for `limit` seconds on end, or silent for fewer."""
 
     def __init__(self, role: Role, limit: float) -> None:
         self._role = role
         self._limit = limit
+        self._silent_limit = min(limit, max(_SILENT_SECONDS, limit / 10))
         self._last: Mapping[str, Rank] = {}
         self._seconds: dict[str, float] = {}  # for which each symptom has lasted
 
     def fault(self, activity: Activity | None, elapsed: float) -> str | None:
         """Take in one reading, made `elapsed` seconds after the last."""
-        symptoms = self._symptoms(activity) if activity else ["its engine did not answer"]
+        symptoms = self._symptoms(activity) if activity else [_SILENT]
+        limit = self._limit if activity else self._silent_limit
         self._last = activity.ranks if activity else self._last
         self._seconds = {symptom: self._seconds.get(symptom, 0) + elapsed for symptom in symptoms}
-        worst = next((symptom for symptom in symptoms if self._seconds[symptom] >= self._limit), None)
-        return worst and f"{worst} for {self._limit:g} s"
+        worst = next((symptom for symptom in symptoms if self._seconds[symptom] >= limit), None)
+        return worst and f"{worst} for {limit:g} s"
 
     def _symptoms(self, activity: Activity) -> list[str]:
         still = [

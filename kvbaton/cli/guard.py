@@ -14,7 +14,7 @@ import sys
 import time
 
 # Time for vLLM to remove its shared memory and socket files.
-_GRACE_SECONDS = 8.0
+GRACE_SECONDS = 8.0
 _POLL_SECONDS = 0.1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -55,7 +55,8 @@ def _reap_orphans(command: int) -> None:
 def _end_group(group: int, number: signal.Signals) -> bool:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(group, number)
-    deadline = time.monotonic() + _GRACE_SECONDS
+        os.killpg(group, signal.SIGCONT)  # a stopped process acts on nothing but SIGKILL
+    deadline = time.monotonic() + GRACE_SECONDS
     while time.monotonic() < deadline:
         try:
             if os.waitpid(-group, os.WNOHANG)[0] == 0:
@@ -67,7 +68,7 @@ def _end_group(group: int, number: signal.Signals) -> bool:
 
 def _end_strays() -> None:
     """Those that left the group. They hold our output open, and our caller waits for its end."""
-    deadline = time.monotonic() + _GRACE_SECONDS
+    deadline = time.monotonic() + GRACE_SECONDS
     # The list is absent from a kernel built without it.
     with contextlib.suppress(OSError):
         while time.monotonic() < deadline:

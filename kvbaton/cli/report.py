@@ -7,27 +7,28 @@ import sys
 import time
 from collections.abc import Iterable
 from types import TracebackType
-from typing import Self
+from typing import Literal, Self
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from kvbaton.protocol.cluster import API_KEY_VARIABLE
+from kvbaton.protocol.cluster import API_KEY_VARIABLE, ERROR_PREFIX
 from kvbaton.protocol.probe import ProbeResult
 
 READY = "ready"
 # Kubernetes keeps the last 2048 bytes of a failed container's output, and an error must fit them whole.
 _MAX_LINE_BYTES = 1900
+_PREFIXES = {"error": ERROR_PREFIX, "warning": "kvbaton: warning: "}
 
 
 def say(line: str) -> None:
     print(line, flush=True)
 
 
-def complain(level: str, message: str) -> None:
+def complain(level: Literal["error", "warning"], message: str) -> None:
     """Always one line, and with no control characters, whatever the message quotes."""
     line = "".join(each if each.isprintable() else " " for each in message)
-    encoded = f"kvbaton: {level}: {line}".encode()
+    encoded = (_PREFIXES[level] + line).encode()
     if len(encoded) > _MAX_LINE_BYTES:  # the cure is at the end, so the middle goes
         encoded = encoded[: _MAX_LINE_BYTES - 305] + b" ... " + encoded[-300:]
     print(encoded.decode(errors="ignore"), file=sys.stderr, flush=True)

@@ -39,15 +39,17 @@ async def until_up(url: str) -> None:
 
 async def until_stuck(url: str, role: Role, limit: float) -> str:
     """For an engine that is up. Returns the cause."""
-    progress, pause = Progress(role, limit), min(_ROUTINE_SECONDS, limit / 4)
+    progress = Progress(role, limit)
+    # Each is so short that no single reading can reach the limit.
+    pause, patience = min(_ROUTINE_SECONDS, limit / 4), min(_PATIENCE_SECONDS, limit / 2)
     while True:
         began = time.monotonic()
         await asyncio.sleep(pause)
-        activity = await _read(url)
+        activity = await _read(url, patience)
         # Any longer, and it was this process that stood still, as in a frozen container.
-        elapsed = min(time.monotonic() - began, pause + _PATIENCE_SECONDS)
+        elapsed = min(time.monotonic() - began, pause + patience)
         if fault := progress.fault(activity, elapsed):
-            return f"{fault} (raise {STALL_VARIABLE} if one step can take that long)"
+            return f"{fault} (raise {STALL_VARIABLE} if a sound engine can take that long)"
 
 
 async def drain(url: str, seconds: float) -> None:
@@ -82,8 +84,8 @@ async def _announce_drain(url: str) -> None:
             pass
 
 
-async def _read(url: str) -> Activity | None:
-    timeout = aiohttp.ClientTimeout(_PATIENCE_SECONDS)
+async def _read(url: str, patience: float = _PATIENCE_SECONDS) -> Activity | None:
+    timeout = aiohttp.ClientTimeout(patience)
     try:
         async with aiohttp.request("GET", f"{url}/metrics", timeout=timeout, raise_for_status=True) as answer:
             return activity_of(await answer.text())

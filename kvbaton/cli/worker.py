@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import signal
 import sys
 import time
 from collections import deque
@@ -22,12 +24,11 @@ class Worker:
         self._process = process
         self._log = log
         self._lines: deque[tuple[float, str]] = deque(maxlen=_RECENT_LINES)
-        self._listening = asyncio.create_task(self._listen())
+        self._ending = asyncio.create_task(self._end())
 
     async def ended(self) -> str:
         """Wait until all of the engine's processes are gone, and say why it ended."""
-        await asyncio.shield(self._listening)
-        status = await self._process.wait()
+        status = await asyncio.shield(self._ending)
         since = time.monotonic() - _RECENT_SECONDS
         lines = [line for when, line in self._lines if when >= since]
         return engine_log.root_cause(lines, 128 - status if status < 0 else status)
@@ -35,6 +36,18 @@ class Worker:
     def stop(self) -> None:
         assert self._process.stdin
         self._process.stdin.close()
+        with contextlib.suppress(ProcessLookupError):
+            self._process.send_signal(signal.SIGCONT)  # the guard may have been frozen with the rest
+
+    async def _end(self) -> int:
+        listening = asyncio.create_task(self._listen())
+        status = await self._process.wait()
+        if status < 0:  # the guard itself was killed, so its work falls to us
+            _signal_session(self._process.pid, signal.SIGTERM)
+            await asyncio.wait([listening], timeout=guard.GRACE_SECONDS)
+            _signal_session(self._process.pid, signal.SIGKILL)
+        await listening
+        return status
 
     async def _listen(self) -> None:
         assert self._process.stdout
@@ -55,6 +68,13 @@ class Worker:
         with contextlib.suppress(OSError):
             self._log.write(data)
             self._log.flush()
+
+
+def _signal_session(session: int, number: signal.Signals) -> None:
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) == session:
+                os.kill(pid, number)
 
 
 @contextlib.asynccontextmanager

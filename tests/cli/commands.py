@@ -52,6 +52,14 @@ class Command:
         assert match, self.out + self.err
         return match
 
+    def warned(self, pattern, seconds=90):
+        """Wait for a warning."""
+        pattern = re.compile(f"^kvbaton: warning: {pattern}", re.M)
+        eventually(lambda: self.process.poll() is not None or pattern.search(self.err), seconds)
+        match = pattern.search(self.err)
+        assert match, self.out + self.err
+        return match
+
     def error(self, seconds=90):
         """Wait for it to fail, and return the one line that it failed with."""
         assert self.process.wait(seconds) > 0

@@ -49,10 +49,17 @@ class StandIns:
         script = json.dumps({"folder": str(self.folder), **script})
         return {"PYTHONPATH": str(self.folder), "STAND_IN_SCRIPT": script}
 
+    def from_now_on(self, **script):
+        """Amend the script of those that have yet to start."""
+        self._write("script.json", script)
+
     def report(self, metrics):
         """Set what all of them say at /metrics. A value may be "rising", or None for one that is absent."""
-        (self.folder / "load.part").write_text(json.dumps(metrics))
-        (self.folder / "load.part").rename(self.folder / "load.json")
+        self._write("load.json", metrics)
+
+    def _write(self, name, value):
+        (self.folder / "part").write_text(json.dumps(value))
+        (self.folder / "part").rename(self.folder / name)
 
     def started(self, count=0):
         """The pid, role, argv and env of each, once there are `count`. Decode comes first."""

@@ -1,7 +1,8 @@
 """Takes the place of vLLM's server, with a child and a grandchild as a real engine has.
 
 STAND_IN_SCRIPT is JSON. It may tell a role to load for ever, garble the cache, crash at start, or choke on
-its first request. What it says of its load comes from the file `load.json`, if there is one.
+its first request. The file `script.json` amends it for those that start later. What it says of its load
+comes from the file `load.json`, if there is one.
 """
 
 import argparse
@@ -37,6 +38,9 @@ args, _ = parser.parse_known_args()
 role = "prefill" if "kv_producer" in args.kv_transfer_config else "decode"
 script = json.loads(os.environ["STAND_IN_SCRIPT"])
 folder = Path(script["folder"])
+with contextlib.suppress(FileNotFoundError):
+    script |= json.loads((folder / "script.json").read_text())
+boot_id = str(os.getpid())
 dying = threading.Event()
 
 
@@ -50,6 +54,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer({"data": [{"id": args.served_model_name}]})
         elif self.headers[SECRET_HEADER] != secret_proof(deployment_secret()):
             self.answer({}, 403)
+        elif dying.is_set():
+            self.answer({}, 503)
         elif self.path == DESCRIPTOR_PATH:
             shared = Compatibility(PROTOCOL_VERSION, args.served_model_name, "", "", "")
             facts = {
@@ -60,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
                 "dtype": "float32",
             }
             sizes = {"block_size": 128, "max_model_len": 512, "vocab_size": 100}
-            self.answer(Descriptor(role, args.port, shared, ("tcp://127.0.0.1:1",), True, **facts, **sizes))
+            self.answer(Descriptor(role, boot_id, shared, ("tcp://127.0.0.1:1",), True, **facts, **sizes))
         else:
             self.answer(Receipt(None, 1000, 4000, 0.001, 1.0, 10000.0))
 
@@ -114,6 +120,7 @@ def crash(*_):
 
 signal.signal(signal.SIGUSR1, crash)
 signal.signal(signal.SIGUSR2, lose_peer)
+signal.signal(signal.SIGALRM, lambda *_: script.update({role: "choke"}))
 deaf = "trap '' TERM; " if script.get("deaf") else ""
 family = subprocess.Popen(
     ["sh", "-c", f"{deaf}sleep 300 & echo; wait"], stdout=subprocess.PIPE, start_new_session="stray" in script

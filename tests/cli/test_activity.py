@@ -41,7 +41,6 @@ def test_work_anywhere_keeps_an_engine_from_being_idle():
         pytest.param("prefill", lambda m: reading((1, 0, m / 60), unfinished=1), id="one long prompt"),
         pytest.param("decode", lambda m: reading((1, m // 9, 0), unfinished=1), id="starved"),
         pytest.param("decode", lambda m: reading((1, m, 0), (0, 9, 0), unfinished=1), id="one rank idle"),
-        pytest.param("decode", lambda m: reading((0, 9, 0)) if m % 9 == 0 else None, id="seldom answers"),
         pytest.param("decode", lambda _: reading(unfinished=1), id="keeps no statistics"),
     ],
 )
@@ -57,13 +56,22 @@ def test_a_sound_engine_is_left_alone(role, moment):
         ("prefill", lambda _: reading((0, 9, 0), unfinished=1, transfers=1), "made no progress"),
         ("decode", lambda _: reading((0, 9, 0), unfinished=2, transfers=1), "made no progress"),
         ("decode", lambda m: reading((1, m, 0), (1, 9, 0), unfinished=2), "data-parallel rank 1 had"),
-        ("decode", lambda _: activity_of('vllm:num_requests_running{engine="0"} 0'), "did not answer"),
     ],
 )
 def test_a_stuck_engine_is_found_when_the_limit_is_up(role, moment, cause):
     found, minute = fault(role, moment)
     assert cause in found
     assert minute in (9, 10)
+
+
+@pytest.mark.parametrize(("limit", "silence"), [(15, 15), (300, 60), (600, 60), (3000, 300)])
+def test_silence_has_a_shorter_limit_which_any_answer_starts_anew(limit, silence):
+    progress = Progress("decode", limit)
+    server_alone = activity_of('vllm:num_requests_running{engine="0"} 0')
+    assert progress.fault(server_alone, silence - 1) is None
+    assert progress.fault(reading((0, 9, 0)), 1) is None
+    assert progress.fault(server_alone, silence - 1) is None
+    assert progress.fault(server_alone, 1) == f"its engine did not answer for {silence} s"
 
 
 def test_under_the_upstream_connector_vllms_gauges_tell_of_hand_overs():

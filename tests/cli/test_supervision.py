@@ -77,15 +77,6 @@ def test_an_engine_that_dies_at_start_stops_serve_with_its_cause_and_log(kvbaton
     assert not serve.processes()
 
 
-@pytest.mark.parametrize(("number", "cause"), [(signal.SIGUSR1, "cache is odd"), (signal.SIGKILL, "SIGKILL")])
-def test_an_engine_that_dies_later_stops_serve(kvbaton, stand_ins, model, number, cause):
-    serve = kvbaton("serve", model, "--port", 0, **stand_ins.env())
-    serve.expect("^curl ")
-    os.kill(stand_ins.started(2)[1]["pid"], number)
-    assert re.search(f"prefill-0 stopped: .*{cause}", serve.error())
-    assert not serve.processes()
-
-
 @pytest.mark.parametrize(
     ("name", "doing", "number"),
     [

@@ -1,0 +1,82 @@
+"""What `serve` asks of its own router: who answers, who may take traffic, and whose hand-over works."""
+
+import asyncio
+from collections import Counter
+from dataclasses import replace
+
+import aiohttp
+import msgspec
+
+from kvbaton.errors import KvbatonError
+from kvbaton.protocol.probe import ProbeResult
+from kvbaton.router.fleet import Fleet
+
+POLL_SECONDS = 0.25
+RETRY_SECONDS = 1.0
+# With each peer. One that is dying may spoil two probes before the router has seen it go.
+_PROBES = 3
+
+
+class Admission:
+    def __init__(self, fleet: Fleet, router: aiohttp.ClientSession) -> None:
+        """`router` calls the router that `fleet` belongs to."""
+        self._fleet = fleet
+        self._router = router
+
+    def answers(self, name: str) -> bool:
+        member = self._fleet.members[name]
+        if member.health == "misconfigured":
+            raise KvbatonError(f"the router cannot use {name}: it {member.problem}")
+        return member.health == "ready"
+
+    def admit(self, name: str, admitted: bool = True) -> None:
+        """A worker that is not admitted takes no traffic, but can be probed."""
+        listings = {member.id: member.listing for member in self._fleet.members.values()}
+        listings[name] = replace(listings[name], hold=None if admitted else "unverified")
+        self._fleet.enrol(listings.values())
+
+    async def probe(self, prefill: str, decode: str) -> ProbeResult:
+        """Raises unless it passes."""
+        try:
+            async with self._router.post("/probe", json={"prefill": prefill, "decode": decode}) as response:
+                body = await response.read()
+        except aiohttp.ClientError as error:
+            raise KvbatonError(f"the probe {prefill} -> {decode} could not run: {error}") from None
+        if not response.ok:
+            raise KvbatonError(f"the probe {prefill} -> {decode} could not run: {body.decode()}")
+        probe = msgspec.json.decode(body, type=ProbeResult)
+        if probe.verdict != "pass":
+            raise KvbatonError(f"the hand-over {prefill} -> {decode} failed: {probe.reason}")
+        return probe
+
+    async def prove(self, name: str) -> ProbeResult | None:
+        """Probe a worker until it passes with any peer. None if no peer answers.
+
+        A failure may be the peer's, so this raises only when all that answer have failed it repeatedly.
+        """
+        failures = Counter[tuple[str, str]]()
+        fault = KvbatonError()
+        while True:
+            while not self.answers(name):  # if it is dying, its own cause is the one to tell
+                await asyncio.sleep(POLL_SECONDS)
+            if not (peers := self._peers(name)):
+                return None
+            peer = min(peers, key=failures.__getitem__)
+            if failures[peer] == _PROBES:
+                raise fault
+            pair = (name, peer[0]) if self._fleet.members[name].role == "prefill" else (peer[0], name)
+            try:
+                return await self.probe(*pair)
+            except KvbatonError as error:
+                failures[peer] += 1
+                fault = error
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _peers(self, name: str) -> list[tuple[str, str]]:
+        """The id and boot id of each worker of the other role that answers, whether admitted or not."""
+        members = self._fleet.members
+        return [
+            (each.id, each.descriptor.boot_id)
+            for each in members.values()
+            if each.role != members[name].role and each.health == "ready" and each.descriptor
+        ]
