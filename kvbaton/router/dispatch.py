@@ -1,4 +1,4 @@
-"""Gets a request its answer: by a hand-over, by a second one, or whole on one engine.
+"""Gets a request its answer: by a hand-over, by another, or whole on one engine.
 
 Engines never recover by themselves, so every retry is here, before the answer's first token. One that is cut
 short later comes back through `resume.py`.
@@ -8,29 +8,33 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from kvbaton.protocol import resume
-from kvbaton.router import legs, rewrite
+from kvbaton.router import faults, legs, rewrite
 from kvbaton.router.body import field as field_of
-from kvbaton.router.errors import ApiError, UnreachableError, WorkerError
+from kvbaton.router.errors import ApiError, WorkerError
+from kvbaton.router.faults import AttemptError, LegRefusedError
 from kvbaton.router.fleet import Fleet
-from kvbaton.router.handover import HandoverError, Handovers, LegRefusedError, described
-from kvbaton.router.metrics import Metrics, Reason, Stage
-from kvbaton.router.placement import Pair, Worker, place_decode, place_pair, place_whole
+from kvbaton.router.handover import Handovers
+from kvbaton.router.metrics import Metrics, Reason
+from kvbaton.router.placement import Pair, Worker, place_linked, place_pair, place_whole
+from kvbaton.router.prefill_leg import PrefillLeg
 from kvbaton.router.upstream import Answer, Upstream
 
 log = logging.getLogger(__name__)
 
-HANDOVER_ATTEMPTS = 2
-WHOLE_ATTEMPTS = 2
+# The failures that a request may meet as a hand-over, and then again whole. A worker that is gone counts only
+# against attempts on itself, since a rollout or a lost node ends many at once.
+ATTEMPTS = 2
+# The workers that may die while they have one request. It could be what kills them.
+DEATHS = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
     answer: Answer
     worker: Worker  # whose answer it is
-    prefill: Answer | None = None  # if there was a hand-over
+    prefill: PrefillLeg | None = None  # if there was a hand-over
 
 
 @dataclass(slots=True)
@@ -41,10 +45,28 @@ class _Attempts:
     scope: ExitStack
     began: Worker | None  # made the tokens that the request goes on from
     suspects: list[str] = field(default_factory=list)
+    warm: Worker | None = None  # a prefill worker whose prefix cache has the prompt
     cause: str | None = None
-    substitute: Worker | None = None  # took the place of the last pair's decode worker
+    deaths: int = 0
     model: str = ""  # the served name of the workers that were tried last
     not_found: tuple[str, ...] = ()  # served names whose workers answered 404
+
+
+@dataclass(slots=True)
+class _Tally:
+    """The failures of one way to run a request: by hand-over, or whole."""
+
+    failures: int = 0
+    gone: tuple[str, ...] = ()
+
+    def add(self, error: AttemptError) -> None:
+        if error.fate == "alive":
+            self.failures += 1
+        else:
+            self.gone += (error.suspects[0].id,)
+
+    def allows(self, *workers: Worker) -> bool:
+        return self.failures + sum(self.gone.count(worker.id) for worker in workers) < ATTEMPTS
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,13 +81,19 @@ class Dispatcher:
         return self._suffice(self._peers(began))
 
     async def dispatch(
-        self, request: legs.Request, scope: ExitStack, avoid: Sequence[str] = (), began: Worker | None = None
+        self,
+        request: legs.Request,
+        scope: ExitStack,
+        avoid: Sequence[str] = (),
+        began: Worker | None = None,
+        warm: Worker | None = None,
     ) -> Reply:
         """`scope` holds the serving worker's load and connection until the caller has relayed the reply.
 
         The workers to `avoid` come last. An answer that `began` on a worker stays with that worker's weights.
+        A `warm` prefill worker has computed the prompt before, and comes first.
         """
-        attempts = _Attempts(request, scope, began, list(avoid))
+        attempts = _Attempts(request, scope, began, list(avoid), warm)
         while (reply := await self._serve(attempts)).answer.status == 404:
             # An alias or an adapter is in no descriptor. While a model changes, the other one may have it.
             attempts.not_found += (attempts.model,)
@@ -80,32 +108,35 @@ class Dispatcher:
             return await self._whole(attempts, "the router does not split")
         if name := legs.unsplittable(request):
             return await self._fall_back(attempts, "unsplittable", f"one hand-over cannot serve its `{name}`")
-        left, substitute = HANDOVER_ATTEMPTS, partial(self._substitute, attempts)
-        while left and (pair := place_pair(self._candidates(attempts), attempts.suspects)):
-            attempts.model, attempts.substitute = pair.decode.model, None
+        tally = _Tally()
+        while (pair := self._place_pair(attempts)) and tally.allows(pair.prefill, pair.decode):
+            attempts.model = pair.decode.model
             try:
-                handover = await self.handovers.attempt(pair, request, attempts.scope, substitute=substitute)
-            except HandoverError as error:
-                left -= self._failed(attempts, error.stage, str(error), error.suspects, error.unreachable)
+                handover = await self.handovers.attempt(pair, request, attempts.scope)
+            except AttemptError as error:
+                attempts.warm = pair.prefill if error.stage == "decode" else None
+                self._failed(attempts, tally, error)
             except LegRefusedError as refusal:
                 return await self._refused(attempts, refusal)
             else:
-                return Reply(handover.decode, attempts.substitute or pair.decode, handover.prefill)
+                return Reply(handover.decode, handover.worker, handover.prefill)
         if attempts.cause:
             return await self._fall_back(attempts, "failed", attempts.cause)
-        return await self._fall_back(attempts, "no_pair", self.fleet.why_no_pair())
+        cut = place_pair(self._candidates(attempts))
+        why = f"{cut.decode.id} cannot reach {cut.prefill.id}" if cut else self.fleet.why_no_pair()
+        return await self._fall_back(attempts, "no_pair", why)
 
-    def _substitute(self, attempts: _Attempts, pair: Pair) -> Worker:
-        """For a decode worker that left rotation during prefill, and so may exit at any moment."""
-        workers = self._candidates(attempts)
-        if other := place_decode(workers, pair.prefill, attempts.suspects):
-            attempts.substitute = other
-            return other
-        # It serves for a while yet. Under upstream, nothing else can free the blocks that prefill holds.
-        if place_pair(workers) is None or pair.decode.descriptor.compatibility.is_upstream:
-            return pair.decode
-        cause = f"{pair.decode.id} left rotation, and no other can collect from {pair.prefill.id}"
-        raise HandoverError(cause, "decode", pair.decode, unreachable=True)
+    def _place_pair(self, attempts: _Attempts) -> Pair | None:
+        workers, links, warm = self._candidates(attempts), self.fleet.links, attempts.warm
+        pair = place_pair(workers, attempts.suspects)
+        if pair and links and links.is_cut(pair):
+            # With no other way to serve the request, the link may as well be tried.
+            last_resort = None if self._place_whole(workers) else pair
+            pair = place_linked(workers, attempts.suspects, links.is_cut) or last_resort
+        if pair and warm and warm.id not in attempts.suspects and self.fleet.in_rotation(warm):
+            again = place_pair([warm, pair.decode])
+            return again if again and not links.is_cut(again) else pair
+        return pair
 
     async def _refused(self, attempts: _Attempts, refusal: LegRefusedError) -> Reply:
         """A 400 describes the body that was sent, and a leg is not the client's body. So ask about that."""
@@ -128,31 +159,45 @@ class Dispatcher:
         return await self._whole(attempts, why, worker)
 
     async def _whole(self, attempts: _Attempts, why: str, worker: Worker | None = None) -> Reply:
-        request, scope = attempts.request, attempts.scope
-        if attempts.began is None:
-            # Such a worker computes a preempted request again by itself, and its errors quote the body.
-            fields = {name: value for name, value in request.fields.items() if name != resume.FIELD}
-            request = replace(request, fields=fields)
-        body, error_reply, left = legs.whole(request), None, WHOLE_ATTEMPTS
-        while left:
+        request, scope, tally, error_reply = attempts.request, attempts.scope, _Tally(), None
+        while tally.allows():
             if (worker := worker or self._place_whole(self._candidates(attempts), attempts.suspects)) is None:
+                if tally.failures or tally.gone:
+                    break
                 message = f"No ready worker can run this request whole, and {why}.{self._unable(attempts)}"
                 raise ApiError(502 if attempts.cause else 503, message)
-            attempts.model, unreachable = worker.model, False
+            if not tally.allows(worker):
+                break
+            attempts.model = worker.model
             scope.enter_context(self.fleet.loading(worker))
             try:
-                answer = await self.upstream.generate(worker, request, body, scope)
+                answer = await self._ask_whole(worker, request, attempts)
             except WorkerError as error:
-                cause, unreachable = str(error), isinstance(error, UnreachableError)
+                fault = faults.of_error(worker, "whole", error)
             else:
                 if answer.code < 500:
                     return Reply(answer, worker)
-                cause, error_reply = described(worker, answer), Reply(answer, worker)
-            left -= self._failed(attempts, "whole", cause, [worker], unreachable)
+                fault = faults.of_answer(worker, "whole", answer)
+                error_reply = Reply(answer, worker) if fault.fate == "alive" else error_reply
+            self._failed(attempts, tally, fault)
             worker = None
         if error_reply:
             return error_reply  # what one vLLM says to this very request
         raise ApiError(502, f"The request ran whole because {why}, and then {attempts.cause}.")
+
+    async def _ask_whole(self, worker: Worker, request: legs.Request, attempts: _Attempts) -> Answer:
+        """vLLM's errors may quote the body, and the client must see only what it sent."""
+        answer = await self.upstream.generate(worker, request, legs.whole(request), attempts.scope)
+        if (
+            answer.status == 200
+            or resume.FIELD not in request.fields
+            or resume.FIELD.encode() not in answer.body
+        ):
+            return answer
+        if attempts.began or answer.status >= 500:
+            return replace(answer, body=rewrite.refusal(answer.status, answer.body))
+        fields = {name: value for name, value in request.fields.items() if name != resume.FIELD}
+        return await self._ask_whole(worker, replace(request, fields=fields), attempts)
 
     def _unable(self, attempts: _Attempts) -> str:
         """A sentence on the ready workers that cannot run a request whole, if there are any."""
@@ -185,22 +230,21 @@ class Dispatcher:
             workers = [worker for worker in workers if worker.descriptor.role == "decode"]
         return place_whole(workers, suspects)
 
-    def _failed(
-        self, attempts: _Attempts, stage: Stage, cause: str, suspects: Sequence[Worker], unreachable: bool
-    ) -> int:
-        """Note a failure, and return how many of the request's attempts it uses up.
-
-        To find a worker gone is free, once for each: a rollout may end many at the same moment.
-        """
-        free = unreachable and suspects[0].id not in attempts.suspects
-        if unreachable:
-            self.fleet.unreachable(suspects[0])
+    def _failed(self, attempts: _Attempts, tally: _Tally, error: AttemptError) -> None:
+        if error.fate == "unreachable":
+            self.fleet.unreachable(error.suspects[0])
+        elif error.fate == "died":
+            self.fleet.doubt(error.suspects[0])
+            attempts.deaths += 1
         attempts.scope.close()
-        attempts.suspects += [worker.id for worker in suspects]
-        attempts.cause = cause
-        self.metrics.failure(stage)
-        log.warning("An attempt failed: %s", cause)
-        return 0 if free else 1
+        attempts.suspects += [worker.id for worker in error.suspects]
+        attempts.cause = str(error)
+        tally.add(error)
+        self.metrics.failure(error.stage)
+        log.warning("An attempt failed: %s", error)
+        if attempts.deaths == DEATHS:
+            found = f"{DEATHS} workers went away while they had this request, so it is not sent to another"
+            raise ApiError(502, f"{found}; their logs have the cause. Last, {error}.")
 
     def _count_fallback(self, reason: Reason, why: str) -> None:
         self.metrics.fallback(reason)

@@ -22,5 +22,13 @@ class WorkerError(Exception):
     """A call to a worker failed through no fault of the client's, so another attempt may succeed."""
 
 
+class GoneError(WorkerError):
+    """The worker died, or was lost, while it had the request."""
+
+
 class UnreachableError(WorkerError):
     """No connection was made, so the worker never saw the request."""
+
+
+class NotListeningError(UnreachableError):
+    """The worker's host refused the connection."""

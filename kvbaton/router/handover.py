@@ -1,58 +1,32 @@
-"""One attempt at a hand-over: the prefill leg, the decode leg, and the release if decode does not collect."""
+"""One attempt at a hand-over: the prefill leg, the decode leg, and the release if decode does not collect.
 
+Under our connector both legs start at once, so that KV leaves while prefill computes. That costs decode
+nothing, since it gives a request no blocks until prefill has scheduled it.
+"""
+
+import asyncio
 import secrets
-from collections.abc import Callable
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from kvbaton.protocol.transfer import Codec, DecodeParams, PrefillParams
-from kvbaton.router import legs, pull, rewrite
-from kvbaton.router.errors import UnreachableError, WorkerError
+from kvbaton.router import faults, legs, prefill_leg, pull
+from kvbaton.router.calls import Interrupt
+from kvbaton.router.errors import WorkerError
+from kvbaton.router.faults import AttemptError, LegRefusedError
 from kvbaton.router.fleet import Fleet
-from kvbaton.router.metrics import Stage
-from kvbaton.router.placement import Pair, Worker
+from kvbaton.router.placement import Pair, Worker, place_decode
+from kvbaton.router.prefill_leg import Failure, PrefillLeg
 from kvbaton.router.upstream import Answer, Upstream
-
-_QUOTED_CHARACTERS = 300
-
-
-class HandoverError(WorkerError):
-    def __init__(self, cause: str, stage: Stage, *suspects: Worker, unreachable: bool = False) -> None:
-        super().__init__(cause)
-        self.stage = stage
-        self.suspects = suspects
-        self.unreachable = unreachable  # the suspect had gone before its leg, so nothing was tried on it
-
-
-class LegRefusedError(Exception):
-    """An engine found fault with the request itself."""
-
-    def __init__(self, worker: Worker, answer: Answer) -> None:
-        super().__init__(described(worker, answer))
-        self.worker = worker
-        self.answer = answer
 
 
 @dataclass(frozen=True, slots=True)
 class Handover:
     transfer_id: str
-    prefill: Answer
+    prefill: PrefillLeg
     decode: Answer
-
-
-def described(worker: Worker, answer: Answer) -> str:
-    """An engine's error on one line. It is quoted, because it may repeat a client's text."""
-    message = rewrite.error_message(rewrite.refusal(500, answer.body))
-    return f"{worker.id} answered {answer.code}: {message[:_QUOTED_CHARACTERS]!r}"
-
-
-def _decode_params(prefill: Worker, ours: DecodeParams, answer: Answer) -> DecodeParams | dict[str, Any]:
-    if not prefill.descriptor.compatibility.is_upstream:
-        return ours
-    if (params := pull.decode_params(prefill, ours.transfer_id, answer.body)) is None:
-        raise HandoverError(f"{prefill.id} answered, but kept no blocks to hand over", "prefill", prefill)
-    return params
+    worker: Worker  # whose answer that is
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,68 +36,134 @@ class Handovers:
     codec: Codec
 
     async def attempt(
-        self,
-        pair: Pair,
-        request: legs.Request,
-        scope: ExitStack,
-        *,
-        substitute: Callable[[Pair], Worker] | None = None,
-        measure: bool = False,
+        self, pair: Pair, request: legs.Request, scope: ExitStack, *, probing: bool = False
     ) -> Handover:
         """Return once decode has produced its first result. `scope` holds decode's load and connection.
 
-        `substitute` is asked for a decode worker if the pair's own is out of rotation when prefill ends.
+        Raises AttemptError or LegRefusedError. A probe keeps to its pair, and waits for prefill's reply too.
         """
-        source = pair.prefill.descriptor
-        endpoint = source.endpoints[pair.prefill.rank]
         # Never the client's request id, which may be reused or guessed.
-        params = DecodeParams(secrets.token_hex(16), endpoint, source.boot_id, self.codec, measure)
-        # Decode is counted from now, or every request placed during this prefill would choose it too.
+        transfer_id = secrets.token_hex(16)
         scope.enter_context(self.fleet.loading(pair.decode))
-        try:
-            with self.fleet.loading(pair.prefill):
-                cut = pull.for_prefill(request) if source.compatibility.is_upstream else request
-                body = legs.prefill_leg(cut, PrefillParams(params.transfer_id))
-                prefill = await self._leg(pair.prefill, request, body, scope)
-            if prefill.code != 200:
-                raise HandoverError(described(pair.prefill, prefill), "prefill", pair.prefill)
-            body = legs.decode_leg(request, _decode_params(pair.prefill, params, prefill))
-            if substitute and not self.fleet.in_rotation(pair.decode):
-                other = substitute(pair)
-                if other is not pair.decode:
-                    scope.close()
-                    scope.enter_context(self.fleet.loading(other))
-                    pair = Pair(pair.prefill, other)
-            decode = await self._leg(pair.decode, request, body, scope)
-        except BaseException:
-            self.upstream.release(pair.prefill, params.transfer_id)
-            raise
-        if decode.code != 200:
-            self.upstream.release(pair.prefill, params.transfer_id)
-            raise await self._diagnose(pair, params, decode)
-        return Handover(params.transfer_id, prefill, decode)
+        self.fleet.links.tried(pair)
+        run = self._in_turn if pair.prefill.descriptor.compatibility.is_upstream else self._together
+        handover = await run(pair, request, transfer_id, scope, probing)
+        self.fleet.links.worked(pair)
+        if probing:
+            await handover.prefill.reply()
+        handover.prefill.linger()
+        return handover
 
-    async def _leg(self, worker: Worker, request: legs.Request, body: bytes, scope: ExitStack) -> Answer:
+    async def _together(
+        self, pair: Pair, request: legs.Request, transfer_id: str, scope: ExitStack, probing: bool
+    ) -> Handover:
+        source, wait, began, released = pair.prefill.descriptor, Interrupt(), time.monotonic(), False
+        params = DecodeParams(
+            transfer_id, source.endpoints[pair.prefill.rank], source.boot_id, self.codec, probing
+        )
+
+        def release() -> None:
+            nonlocal released
+            if not released:
+                released = True
+                self.upstream.release(pair.prefill, transfer_id)
+
+        async def prefill_failed(failure: Failure) -> None:
+            if not wait.armed:
+                return
+            if isinstance(failure, LegRefusedError):
+                release()
+                # Decode has the client's own body, so a refusal of its own comes first, whichever is quicker.
+                # After a 400 there is no need to wait for one, if an engine can be shown that body whole.
+                shown = failure.answer.status == 400 and (
+                    source.runs_whole or pair.decode.descriptor.runs_whole
+                )
+                wait.fire(0 if shown else prefill_leg.GRACE_SECONDS)
+            elif failure.fate == "unreachable" or not await self._has_arrived(pair.decode, transfer_id):
+                wait.fire()
+
+        collector = f"{pair.decode.descriptor.boot_id}/{pair.decode.rank}"
+        body = legs.prefill_leg(request, PrefillParams(transfer_id, collector))
+        prefill = PrefillLeg(
+            self.fleet, self.upstream, pair.prefill, request, body, on_failure=prefill_failed
+        )
+        # A request that ends well leaves the leg its grace. One that is cancelled or fails does not.
+        scope.push(lambda kind, *_: prefill.drop() if kind else None)
+        try:
+            try:
+                async with wait:
+                    await asyncio.sleep(0)  # prefill's leg leaves first, since all else waits for it
+                    answer = await self._decode(pair.decode, request, legs.decode_leg(request, params), scope)
+            except TimeoutError:
+                assert prefill.failure
+                raise prefill.failure from None
+            if answer.code != 200:
+                release()
+                raise await self._diagnose(pair, params, answer, prefill, time.monotonic() - began)
+        except BaseException:
+            prefill.drop()
+            release()
+            raise
+        return Handover(transfer_id, prefill, answer, pair.decode)
+
+    async def _in_turn(
+        self, pair: Pair, request: legs.Request, transfer_id: str, scope: ExitStack, probing: bool
+    ) -> Handover:
+        """Under an upstream connector, whose decode leg is built from prefill's reply."""
+        source, target = pair.prefill, pair.decode
+        body = legs.prefill_leg(pull.for_prefill(request), PrefillParams(transfer_id))
+        prefill = PrefillLeg(self.fleet, self.upstream, source, request, body)
+        try:
+            reply = await prefill.reply()
+        finally:
+            prefill.drop()
+        if (params := pull.decode_params(source, transfer_id, reply.body)) is None:
+            raise AttemptError(f"{source.id} answered, but kept no blocks to hand over", "prefill", source)
+        # One that has left rotation may exit at any moment, and only a decode worker can free those blocks.
+        left = not probing and not self.fleet.in_rotation(target)
+        if left and (other := place_decode(self.fleet.snapshot(), source)):
+            target = other
+            scope.close()
+            scope.enter_context(self.fleet.loading(target))
+        answer = await self._decode(target, request, legs.decode_leg(request, params), scope)
+        if answer.code != 200:  # there are no receipts, so either may be at fault
+            raise AttemptError(faults.described(target, answer), "transfer", source, target)
+        return Handover(transfer_id, prefill, answer, target)
+
+    async def _decode(self, worker: Worker, request: legs.Request, body: bytes, scope: ExitStack) -> Answer:
+        """Decode's first result, or a 5xx that may be another's fault."""
         try:
             answer = await self.upstream.generate(worker, request, body, scope)
         except WorkerError as error:
-            gone = isinstance(error, UnreachableError)
-            raise HandoverError(str(error), worker.descriptor.role, worker, unreachable=gone) from error
+            raise faults.of_error(worker, "decode", error) from error
         if 400 <= answer.code < 500:
             raise LegRefusedError(worker, answer)
+        if answer.code != 200 and (fault := faults.of_answer(worker, "decode", answer)).fate == "died":
+            raise fault
         return answer
 
-    async def _diagnose(self, pair: Pair, params: DecodeParams, answer: Answer) -> HandoverError:
+    async def _has_arrived(self, decode: Worker, transfer_id: str) -> bool:
+        """An unstreamed answer gives no other sign that decode has its KV."""
+        receipt = await self.upstream.receipt(decode, transfer_id)
+        return receipt is not None and receipt.failure is None
+
+    async def _diagnose(
+        self, pair: Pair, params: DecodeParams, answer: Answer, prefill: PrefillLeg, seconds: float
+    ) -> Failure:
         """vLLM calls every failed hand-over an internal error. Only the receipt has the cause."""
-        if (
-            pair.decode.descriptor.compatibility.is_upstream
-        ):  # it keeps no receipts, so either may be at fault
-            return HandoverError(described(pair.decode, answer), "transfer", pair.prefill, pair.decode)
+        if isinstance(prefill.failure, LegRefusedError):
+            return prefill.failure
         receipt = await self.upstream.receipt(pair.decode, params.transfer_id)
         if receipt is None or receipt.failure is None:
-            return HandoverError(described(pair.decode, answer), "decode", pair.decode)
+            return faults.of_answer(pair.decode, "decode", answer)
         # The cause may reach the client, who must not learn the attempt's parameters.
         failure = receipt.failure.replace(params.transfer_id, "...").replace(params.endpoint, pair.prefill.id)
         failure = " ".join(failure.split())
         cause = f"the hand-over from {pair.prefill.id} to {pair.decode.id} failed: {failure}"
-        return HandoverError(cause, "transfer", pair.prefill, pair.decode)
+        died = prefill.failure is None and await self.fleet.has_died(pair.prefill)
+        if prefill.failure:
+            return prefill.failure
+        if died:
+            return AttemptError(cause, "prefill", pair.prefill, fate="died")
+        self.fleet.links.failed(pair, failure, seconds)
+        return AttemptError(cause, "transfer", pair.prefill, pair.decode)

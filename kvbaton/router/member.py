@@ -26,6 +26,10 @@ class Member:
     # By data-parallel rank. They belong to requests: a poll or a restart never resets or drops one.
     loads: list[Load] = field(default_factory=list)
     poll: asyncio.Task[None] | None = None
+    doubted: bool = False  # a leg on it has failed since it last answered a poll
+    refuses: bool = False  # its host refused the last poll's connection
+    silence: int = 0  # the fleet's beats since it last answered a poll or sent a byte
+    received: int = 0  # the bytes on its open calls, at the last beat
 
     def __str__(self) -> str:
         return f"{self.id} at {self.listing.url}"
@@ -60,7 +64,13 @@ class Member:
 
     def answered(self, descriptor: Descriptor) -> None:
         self.health, self.descriptor = "ready", descriptor
+        self.doubted, self.refuses, self.silence = False, False, 0
         self.loads += [(0, 0)] * (len(descriptor.endpoints) - len(self.loads))
+
+    def is_still(self, worker: Worker) -> bool:
+        """Whether this is the process that an earlier snapshot saw, and not its successor."""
+        boot_id = self.descriptor.boot_id if self.descriptor else None
+        return (self.listing.url, boot_id) == (worker.url, worker.descriptor.boot_id)
 
     def worker(self, *, last_rank: bool = False) -> Worker | None:
         """Its least loaded rank or its last, if it answers, whether or not it is in rotation."""
@@ -69,4 +79,4 @@ class Member:
         ranks, listing = len(self.descriptor.endpoints), self.listing
         rank = ranks - 1 if last_rank or ranks == 1 else place_rank(self.loads[:ranks])
         inflight, last_turn = self.loads[rank]
-        return Worker(listing.id, listing.url, self.descriptor, inflight, last_turn, rank)
+        return Worker(listing.id, listing.url, self.descriptor, inflight, last_turn, rank, self.doubted)

@@ -1,6 +1,6 @@
 """Which workers serve a request: pure functions of a snapshot of the fleet."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
@@ -22,6 +22,7 @@ class Worker(msgspec.Struct, frozen=True):
     inflight: int = 0
     last_turn: int = 0  # the fleet's count of placements when it was last chosen
     rank: int = 0
+    doubted: bool = False  # it may have just died, and having no load would then draw every request
 
     @property
     def model(self) -> str:
@@ -47,10 +48,25 @@ def place_pair(workers: Iterable[Worker], suspects: Sequence[str] = ()) -> Pair 
     return min(pairs, key=lambda pair: _cost(suspects, pair.prefill, pair.decode), default=None)
 
 
-def place_decode(workers: Iterable[Worker], prefill: Worker, suspects: Sequence[str] = ()) -> Worker | None:
+def place_linked(
+    workers: Sequence[Worker], suspects: Sequence[str], cut: Callable[[Pair], bool]
+) -> Pair | None:
+    """The same among the pairs that are not `cut`. It weighs every pair, so it is for when some are."""
+    prefills, decodes = ([w for w in workers if w.descriptor.role == role] for role in ("prefill", "decode"))
+    pairs = (
+        Pair(p, d)
+        for p in prefills
+        for d in decodes
+        if p.descriptor.compatibility == d.descriptor.compatibility
+    )
+    linked = (pair for pair in pairs if not cut(pair))
+    return min(linked, key=lambda pair: _cost(suspects, pair.prefill, pair.decode), default=None)
+
+
+def place_decode(workers: Iterable[Worker], prefill: Worker) -> Worker | None:
     """The least loaded decode worker that can collect what this prefill worker holds."""
     decodes = (worker for worker in workers if worker.descriptor.role == "decode")
-    pair = place_pair([prefill, *decodes], suspects)
+    pair = place_pair([prefill, *decodes])
     return pair.decode if pair else None
 
 
@@ -68,7 +84,7 @@ def _cost(suspects: Sequence[str], *workers: Worker) -> tuple[int, int, int]:
     """Failures, then load. Among equals, whoever has waited longest goes next."""
     failures = load = turns = 0
     for worker in workers:
-        failures += suspects.count(worker.id)
+        failures += suspects.count(worker.id) + worker.doubted
         load += worker.inflight
         turns += worker.last_turn
     return failures, load, turns

@@ -15,7 +15,8 @@ from kvbaton.protocol.descriptor import difference
 from kvbaton.protocol.probe import ProbeResult
 from kvbaton.protocol.transfer import Receipt
 from kvbaton.router import body, legs, rewrite
-from kvbaton.router.handover import Handover, HandoverError, Handovers, LegRefusedError
+from kvbaton.router.faults import AttemptError, LegRefusedError
+from kvbaton.router.handover import Handover, Handovers
 from kvbaton.router.member import Member
 from kvbaton.router.placement import Pair
 
@@ -83,8 +84,8 @@ async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeR
     try:
         async with asyncio.timeout(_DEADLINE_SECONDS):
             with ExitStack() as scope:
-                done = await handovers.attempt(Pair(source, target), request, scope, measure=True)
-    except (HandoverError, LegRefusedError) as error:
+                done = await handovers.attempt(Pair(source, target), request, scope, probing=True)
+    except (AttemptError, LegRefusedError) as error:
         return replace(result, reason=str(error))
     except TimeoutError:
         return replace(result, reason=f"the hand-over did not end within {_DEADLINE_SECONDS} s")
@@ -114,7 +115,8 @@ def _logprob_gap(done: Handover) -> float | None:
     try:
         prefill, decode = (
             msgspec.json.decode(answer.body)["choices"][0]["logprobs"]["top_logprobs"][0]
-            for answer in (done.prefill, done.decode)
+            for answer in (done.prefill.answer, done.decode)
+            if answer
         )
         return logprob_gap(prefill, decode)
     except (ValueError, LookupError, TypeError):

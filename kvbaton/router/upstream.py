@@ -1,11 +1,14 @@
 """Every HTTP call that the router makes to a worker."""
 
 import asyncio
+import errno
 import logging
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import aiohttp
 import msgspec
@@ -14,7 +17,8 @@ from kvbaton.protocol import resume
 from kvbaton.protocol.routes import SECRET_HEADER, TRANSFERS_PATH, secret_proof
 from kvbaton.protocol.transfer import Receipt
 from kvbaton.router import events
-from kvbaton.router.errors import UnreachableError, WorkerError
+from kvbaton.router.calls import Calls
+from kvbaton.router.errors import GoneError, NotListeningError, UnreachableError, WorkerError
 from kvbaton.router.legs import Request
 from kvbaton.router.placement import Worker
 
@@ -39,9 +43,10 @@ _CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 class Stream:
     """The events of one streamed answer."""
 
-    def __init__(self, response: aiohttp.ClientResponse, marked: bool) -> None:
+    def __init__(self, response: aiohttp.ClientResponse, marked: bool, broke: Callable[[], None]) -> None:
         self.marks: bytearray | None = None  # of the events read so far, from a worker that marks them
         self._marked = marked
+        self._broke = broke
         self._read = response.content.readany
         self._splitter = events.Splitter()
 
@@ -52,7 +57,7 @@ class Stream:
                 if complete := self._splitter.feed(data):
                     return self._unmarked(complete) if self._marked else complete
         except _NETWORK_ERRORS:
-            pass  # the caller sees that `DONE` never came
+            self._broke()  # the caller sees that `DONE` never came
         return b""
 
     def _unmarked(self, chunk: bytes) -> bytes:
@@ -76,6 +81,8 @@ class Answer:
 
 class Upstream:
     def __init__(self, secret: bytes) -> None:
+        self.calls = Calls()
+        self.on_break: Callable[[Worker], None] = lambda _: None  # told of each leg whose connection fails
         self._proof = {SECRET_HEADER: secret_proof(secret)}
         self._releases: set[asyncio.Task[None]] = set()
 
@@ -100,19 +107,22 @@ class Upstream:
         headers = request.headers
         if len(worker.descriptor.endpoints) > 1:
             headers = {**headers, _RANK_HEADER: str(worker.rank)}
+        call = scope.enter_context(self.calls.opened(worker.url, worker.descriptor.boot_id))
         try:
-            response = await self._session.post(
-                worker.url + request.path, data=body, headers=headers, allow_redirects=False
-            )
-            scope.callback(response.close)
+            async with call:
+                call.response = response = await self._session.post(
+                    worker.url + request.path, data=body, headers=headers, allow_redirects=False
+                )
             if response.status >= 400 or (response.status, response.content_type) == (200, _JSON):
                 return await _read_all(response)
         except _NETWORK_ERRORS as error:
-            kind = UnreachableError if isinstance(error, _CONNECT_ERRORS) else WorkerError
+            self.on_break(worker)
+            kind = UnreachableError if isinstance(error, _CONNECT_ERRORS) else GoneError
             raise kind(f"{worker.id} did not answer ({type(error).__name__})") from error
         if (response.status, response.content_type) != (200, _EVENTS):
             raise WorkerError(f"{worker.id} answered {response.status} with no completion")
-        return await _read_to_first_result(worker, response, resume.FIELD in request.fields)
+        stream = Stream(response, resume.FIELD in request.fields, partial(self.on_break, worker))
+        return await _read_to_first_result(worker, response, stream)
 
     async def call(self, method: str, url: str) -> Answer:
         """A short call with no body."""
@@ -122,7 +132,9 @@ class Upstream:
             ) as response:
                 return await _read_all(response)
         except _NETWORK_ERRORS as error:
-            raise WorkerError(f"did not answer ({type(error).__name__})") from error
+            refused = isinstance(error, OSError) and error.errno == errno.ECONNREFUSED
+            kind = NotListeningError if refused else WorkerError
+            raise kind(f"did not answer ({type(error).__name__})") from error
 
     async def receipt(self, decode: Worker, transfer_id: str) -> Receipt | None:
         try:
@@ -165,13 +177,13 @@ async def _read_all(response: aiohttp.ClientResponse) -> Answer:
     return Answer(response.status, _headers(response), await response.read(), response.status)
 
 
-async def _read_to_first_result(worker: Worker, response: aiohttp.ClientResponse, marked: bool) -> Answer:
-    stream, held, first = Stream(response, marked), b"", None
+async def _read_to_first_result(worker: Worker, response: aiohttp.ClientResponse, stream: Stream) -> Answer:
+    held, first = b"", None
     while first is None and (chunk := await stream.read()):
         held += chunk
         first = events.first_result(chunk)
     if first is None or first == b"[DONE]":
-        raise WorkerError(f"{worker.id} ended its stream before the first token")
+        raise GoneError(f"{worker.id} ended its stream before the first token")
     code = _error_code(first) if first.startswith(b'{"error"') else 200
     if code >= 500:
         # Nothing has reached the client yet, so it can still have a real status.

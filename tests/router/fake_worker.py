@@ -1,11 +1,13 @@
 """A scripted worker, for the faults that a real engine cannot be made to give on demand.
 
-Its answers have the shapes of vLLM 0.32's, which `test_fidelity.py` checks against a real server.
+Its answers have the shapes of vLLM 0.32's, which `test_fidelity.py` checks against a real server. As on a
+real engine, a decode leg is validated at once, and then waits until prefill has computed or released its KV.
 """
 
 import asyncio
 import json
 import threading
+from collections import defaultdict
 from dataclasses import dataclass
 
 import msgspec
@@ -22,6 +24,8 @@ TEXT = "".join(WORDS)
 PROMPT_TOKENS = 300
 DONE = b"data: [DONE]\n\n"
 COMPATIBILITY = Compatibility(PROTOCOL_VERSION, MODEL, "geometry", "settings", "weights")
+# By transfer id, across the workers of this process: None once the KV is there, or why it never will be.
+TRANSFERS = defaultdict(asyncio.Future)
 
 
 def descriptor(role, **changes):
@@ -40,6 +44,11 @@ def descriptor(role, **changes):
         "vocab_size": 1000,
     }
     return Descriptor(role, **fields | changes)
+
+
+def settle(transfer_id, failure=None):
+    if not TRANSFERS[transfer_id].done():
+        TRANSFERS[transfer_id].set_result(failure)
 
 
 def error(code, message):
@@ -123,6 +132,15 @@ class Call:
     def chat(self):
         return "chat" in self.request.path
 
+    @property
+    def collects(self):
+        """Whether it is a decode leg under kvbaton's connector."""
+        return "endpoint" in (self.params or {})
+
+    def computed(self):
+        """Prefill's KV is out, whether or not its reply follows."""
+        settle(self.params["transfer_id"])
+
     def events(self):
         return list(chunks(self.chat, self.body, self.worker.cached))
 
@@ -179,10 +197,24 @@ class FakeWorker:
         call = Call(self, request, await request.read())
         self.calls.append(call)
         try:
-            return await (self.script.pop(0) if self.script else self.habit)(call)
+            return await self._behave(call)
         except asyncio.CancelledError:
             call.cancelled = True
             raise
+
+    async def _behave(self, call):
+        """A leg that gets no KV uses up none of the script."""
+        upcoming = self.script[0] if self.script else self.habit
+        if (
+            call.collects
+            and not getattr(upcoming, "at_once", False)
+            and (refusal := await collect(call)) is not None
+        ):
+            return refusal
+        response = await (self.script.pop(0) if self.script else self.habit)(call)
+        if (call.params or {}).get("do_remote_decode") and _is_completion(response):
+            call.computed()
+        return response
 
     async def _models(self, _):
         return web.json_response(
@@ -198,6 +230,7 @@ class FakeWorker:
         transfer_id = request.match_info["id"]
         if request.method == "DELETE":
             await self._admit(request, lambda: self.released.append(transfer_id))
+            settle(transfer_id, "the router released the transfer")
             return web.Response(status=204)
         await self._admit(request)
         receipt = self.receipts.get(transfer_id)
@@ -215,13 +248,37 @@ def _encoded(struct):
     return web.Response(body=msgspec.json.encode(struct), content_type="application/json")
 
 
+def _is_completion(response):
+    return (response.status, response.content_type) == (
+        200,
+        "application/json",
+    ) and b"abort" not in response.body
+
+
+async def collect(call):
+    """Wait for prefill. Returns decode's response if the KV never comes."""
+    transfer_id = call.params["transfer_id"]
+    if failure := await asyncio.shield(TRANSFERS[transfer_id]):
+        return await fail_transfer(failure)(call)
+    call.worker.receipts[transfer_id] = call.worker.receipt
+    return None
+
+
 # Behaviours.
+
+
+def at_once(behaviour):
+    """On decode, without waiting for prefill."""
+
+    async def eager(call):
+        return await behaviour(call)
+
+    eager.at_once = True
+    return eager
 
 
 async def answer(call):
     worker = call.worker
-    if call.params and call.params.get("do_remote_prefill"):
-        worker.receipts[call.params["transfer_id"]] = worker.receipt
     if call.body.get("stream"):
         return await call.open_stream(*call.events(), DONE)
     headers = {"x-request-id": call.request.headers.get("x-request-id", "none"), "x-internal": "1"}
@@ -229,10 +286,12 @@ async def answer(call):
     return web.json_response(document, headers=headers)
 
 
+@at_once
 async def check_model(call):
     if (name := call.body.get("model")) and name not in call.worker.names:
         return await reply(404, f"The model `{name}` does not exist.")(call)
-    return await answer(call)
+    refusal = await collect(call) if call.collects else None
+    return await answer(call) if refusal is None else refusal
 
 
 async def trickle(call):
@@ -261,7 +320,7 @@ def reply(status, message, **headers):
         text = message(call) if callable(message) else message
         return web.json_response(error(status, text), status=status, headers=headers)
 
-    return behaviour
+    return at_once(behaviour) if status < 500 else behaviour
 
 
 def fail_transfer(cause):

@@ -137,7 +137,7 @@ def test_a_4xx_reaches_the_client_with_no_retry_or_penalty(start, role):
     response = rig.post(b'{"prompt": "Hello"}')
     assert (response.status_code, response.json()) == (429, fake.error(429, "Slow down"))
     assert response.headers["retry-after"] == "3"
-    assert sum(len(worker.calls) for worker in rig.workers) == (1 if role == "prefill" else 2)
+    assert [len(worker.calls) for worker in rig.workers] == [1, 0, 1, 0]
     assert rig.counts("requests") == {"refused": 1}
     assert rig.counts("failures") == rig.counts("fallbacks") == {}
     assert set(rig.fleet("state")) == {"ready"}
@@ -166,7 +166,7 @@ def test_a_request_that_is_invalid_only_when_cut_runs_whole(rig):
     rig.prefill.script = [fake.reply(400, "One token is no tool call")]
     assert rig.text(chat=True) == TEXT
     assert rig.counts("fallbacks") == {"leg_refused": 1}
-    assert len(rig.prefill.calls) == len(rig.decode.calls) == 1, "decode may take what prefill cannot"
+    assert (len(rig.prefill.calls), rig.decode.calls[-1].params) == (1, None)
 
 
 def test_a_stream_that_opens_with_a_4xx_event_is_relayed_as_it_is(rig):

@@ -98,7 +98,7 @@ def test_a_success_that_is_no_completion_counts_as_the_workers_failure(rig):
 def test_a_failing_prefill_leaves_decode_to_serve_alone(rig):
     rig.prefill.script = [fake.hang_up, fake.reply(500, "Engine\ndead")]
     assert rig.text() == TEXT
-    assert [call.params for call in rig.decode.calls] == [None]
+    assert rig.decode.calls[-1].params is None
     assert rig.counts("failures") == {"prefill": 2}
 
 
@@ -144,16 +144,14 @@ def test_decode_failing_mid_stream_is_an_error_event_with_no_replay(rig, fault):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("role", "load"), [("prefill", [1, 1]), ("decode", [0, 1])])
-def test_a_client_that_leaves_cancels_the_leg_and_releases_prefill(rig, role, load, stream):
+def test_a_client_that_leaves_cancels_its_legs_and_releases_prefill(rig, role, load, stream):
     worker = getattr(rig, role)
     worker.script = [fake.wait]
     connection = rig.begin(stream=stream)
-    eventually(lambda: worker.calls)
-    assert rig.fleet("inflight") == load
+    eventually(lambda: rig.prefill.calls and rig.decode.calls and rig.fleet("inflight") == load)
     connection.close()
-    eventually(lambda: worker.calls[0].cancelled and rig.prefill.released)
+    eventually(lambda: worker.calls[0].cancelled and rig.decode.calls[0].cancelled and rig.prefill.released)
     assert rig.prefill.released == ids(rig.prefill)
-    assert len(rig.decode.calls) == (role == "decode")
     assert rig.counts("requests") == {"cancelled": 1}
     assert rig.counts("failures") == {}
 

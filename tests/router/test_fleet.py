@@ -64,15 +64,14 @@ def test_a_hung_worker_delays_no_other(start):
     assert (hung.calls, rig.counts("fallbacks")) == ([], {})
 
 
-def test_a_restarted_worker_is_addressed_by_its_new_identity_and_keeps_its_load(rig):
+def test_a_restarted_worker_is_addressed_by_its_new_identity_and_its_old_calls_are_broken(rig):
     rig.prefill.script = [fake.wait]
     waiting = rig.begin()
-    eventually(lambda: rig.prefill.calls)
-    rig.prefill.descriptor = fake.descriptor("prefill", boot_id="new", endpoints=("tcp://[::1]:2",), node="b")
-    eventually(lambda: rig.fleet("node")[0] == "b")
-    assert rig.fleet("inflight") == [1, 1]
-    rig.create()
-    assert rig.decode.calls[0].params.items() >= {"boot_id": "new", "endpoint": "tcp://[::1]:2"}.items()
+    eventually(lambda: rig.prefill.calls and rig.decode.calls)
+    rig.prefill.descriptor = fake.descriptor("prefill", boot_id="new", endpoints=("tcp://[::1]:2",))
+    assert waiting.getresponse().status == 200
+    assert rig.decode.calls[1].params.items() >= {"boot_id": "new", "endpoint": "tcp://[::1]:2"}.items()
+    assert (rig.counts("failures"), rig.counts("fallbacks")) == ({"prefill": 1}, {})
     waiting.close()
 
 

@@ -25,7 +25,11 @@ def test_prefill_makes_one_unstreamed_token_and_decode_gets_the_clients_limits(l
     asked = request(prompt | limits, CHAT_PATH)
 
     prefill = json.loads(legs.prefill_leg(asked, PrefillParams("id")))
-    assert prefill.pop("kv_transfer_params") == {"transfer_id": "id", "do_remote_decode": True}
+    assert prefill.pop("kv_transfer_params") == {
+        "transfer_id": "id",
+        "collector": "",
+        "do_remote_decode": True,
+    }
     assert prefill == prompt | {"max_tokens": 1}
 
     decode = json.loads(legs.decode_leg(asked, DecodeParams("id", "tcp://127.0.0.1:1", "boot", "c8")))

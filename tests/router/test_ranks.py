@@ -53,10 +53,9 @@ def test_an_engine_may_come_back_with_fewer_ranks_while_a_request_holds_its_last
     waiting = rig.begin()
     eventually(lambda: len(rig.decode.calls) == 3)
     rig.decode.descriptor = fake.descriptor("decode", boot_id="new", endpoints=endpoints(2), node="b")
-    eventually(lambda: rig.fleet("node")[1] == "b")
+    assert waiting.getresponse().status == 200
     waiting.close()
-    eventually(rig.idle)
-    for _ in range(3):
+    for _ in range(2):
         rig.create()
     assert ranks(rig.decode) == list("012010")
 

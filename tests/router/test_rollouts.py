@@ -107,8 +107,18 @@ def begin_prefill(rig, p, d):
     return connection
 
 
-def test_a_decode_that_leaves_during_prefill_gives_way_to_a_compatible_one(rig):
-    (p, d), (_, same), (_, other) = pair(rig), pair(rig), pair(rig, weights="new")
+def test_a_pair_that_leaves_rotation_during_prefill_finishes_its_request(rig):
+    (p, d), (new_p, new_d) = pair(rig), pair(rig, weights="new")
+    connection = begin_prefill(rig, p, d)
+    rig.enrol(p=(p, "draining"), d=(d, "draining"), new_p=new_p, new_d=new_d)
+    p.proceed.set()
+    assert text_of(connection) == TEXT
+    assert ([len(worker.calls) for worker in rig.workers], rig.counts("failures")) == ([1, 1, 0, 0], {})
+
+
+def test_under_an_upstream_connector_a_decode_that_leaves_during_prefill_gives_way(rig):
+    (p, d), (_, same) = (pair(rig, protocol="MooncakeConnector") for _ in range(2))
+    _, other = pair(rig, protocol="MooncakeConnector", weights="new")
     connection = begin_prefill(rig, p, d)
     rig.enrol(p=(p, "draining"), d=(d, "draining"), other=other, same=same)
     same.script = [fake.wait]
@@ -118,25 +128,7 @@ def test_a_decode_that_leaves_during_prefill_gives_way_to_a_compatible_one(rig):
     same.proceed.set()
     assert text_of(connection) == TEXT
     assert [call.params["transfer_id"] for call in same.calls] == [p.calls[0].params["transfer_id"]]
-    assert (len(p.calls), p.released, d.calls, other.calls, rig.counts("failures")) == (1, [], [], [], {})
-
-
-def test_with_no_compatible_decode_left_the_request_starts_again_on_the_new_pair(rig):
-    (p, d), (new_p, new_d) = pair(rig), pair(rig, weights="new")
-    connection = begin_prefill(rig, p, d)
-    rig.enrol(p=p, d=(d, "draining"), new_p=new_p, new_d=new_d)
-    p.proceed.set()
-    assert text_of(connection) == TEXT
-    assert (d.calls, len(new_p.calls), len(new_d.calls)) == ([], 1, 1)
-    eventually(lambda: p.released)
-
-
-def test_the_last_decode_is_used_even_as_it_drains(rig):
-    p, d = pair(rig)
-    connection = begin_prefill(rig, p, d)
-    rig.enrol(p=p, d=(d, "draining"))
-    p.proceed.set()
-    assert text_of(connection) == TEXT
+    assert (len(p.calls), d.calls, other.calls, rig.counts("failures")) == (1, [], [], {})
 
 
 @pytest.mark.parametrize(("split", "gone"), [("always", 0), ("always", 1), ("never", 1)])
@@ -188,7 +180,7 @@ def test_an_alias_is_served_by_every_model_that_has_it(rig, two_models):
     assert ask(rig, "shared") == ask(rig, None) == {200}
     assert [len(worker.calls) for worker in two_models] == [4, 4, 4, 4]
     assert ask(rig, "alias of next") == {200}
-    assert [len(worker.calls) for worker in two_models[1::2]] == [4, 8]
+    assert len(two_models[-1].calls) == 8
 
 
 @pytest.mark.parametrize("name", ["unknown", ["next"]])
@@ -198,7 +190,7 @@ def test_an_unknown_model_gets_an_engines_404_after_one_try_of_each(rig, two_mod
         404,
         fake.error(404, f"The model `{name}` does not exist."),
     )
-    assert [len(worker.calls) for worker in two_models] == [1, 0, 1, 0]
+    assert [len(worker.calls) for worker in two_models] == [1, 1, 1, 1]
 
 
 def test_a_name_that_lives_on_as_an_alias_is_not_held_to_the_remains_of_its_workers(rig, two_models):

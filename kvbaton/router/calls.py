@@ -1,0 +1,79 @@
+"""The legs that are open on each worker, so that they can be broken when it is lost.
+
+A frozen process closes nothing, and its kernel goes on acknowledging, so no socket option would end them.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import aiohttp
+
+
+class Interrupt:
+    """A block that another task can end with TimeoutError. To fire it at any other time does nothing."""
+
+    _timeout: asyncio.Timeout | None = None
+
+    @property
+    def armed(self) -> bool:
+        return self._timeout is not None and not self._timeout.expired()
+
+    def fire(self, after: float = 0) -> None:
+        if self._timeout and self.armed:
+            self._timeout.reschedule(asyncio.get_running_loop().time() + after)
+
+    async def __aenter__(self) -> None:
+        self._timeout = await asyncio.timeout(None).__aenter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: object
+    ) -> None:
+        timeout, self._timeout = self._timeout, None
+        assert timeout
+        await timeout.__aexit__(kind, error, None)
+
+
+class Call(Interrupt):
+    """One leg. Its block is the wait for the response's head."""
+
+    response: aiohttp.ClientResponse | None = None
+
+    def sever(self) -> None:
+        if self.response is None:
+            self.fire()
+        elif not self.response.closed:  # one that has arrived in full is worth reading
+            self.response.close()
+
+
+class Calls:
+    """A worker is named by its URL and boot id, since the next process on its address is a stranger."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[str, str], set[Call]] = {}
+
+    @contextmanager
+    def opened(self, url: str, boot_id: str) -> Iterator[Call]:
+        """To leave the block drops an unfinished connection, at which vLLM aborts the request."""
+        call, calls = Call(), self._open.setdefault((url, boot_id), set())
+        calls.add(call)
+        try:
+            yield call
+        finally:
+            calls.remove(call)
+            if not calls:
+                del self._open[url, boot_id]
+            if call.response is not None:
+                call.response.close()
+
+    def received(self, url: str, boot_id: str) -> int:
+        """The bytes that have come on the worker's open calls."""
+        calls = self._open.get((url, boot_id), ())
+        return sum(call.response.content.total_bytes for call in calls if call.response is not None)
+
+    def sever(self, url: str, boot_id: str) -> int:
+        """Make the worker's calls end as if its process had died. Returns how many there were."""
+        calls = self._open.get((url, boot_id), ())
+        for call in calls:
+            call.sever()
+        return len(calls)
