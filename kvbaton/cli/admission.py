@@ -1,6 +1,7 @@
 """What `serve` asks of its own router: who answers, who may take traffic, and whose hand-over works."""
 
 import asyncio
+import time
 from collections import Counter
 from dataclasses import replace
 
@@ -15,6 +16,8 @@ POLL_SECONDS = 0.25
 RETRY_SECONDS = 1.0
 # With each peer. One that is dying may spoil two probes before the router has seen it go.
 _PROBES = 3
+# A probe queues with clients' requests. One that fails after this long with a busy peer may never have run.
+QUEUED_SECONDS = 30.0
 
 
 class Admission:
@@ -65,18 +68,20 @@ class Admission:
             if failures[peer] == _PROBES:
                 raise fault
             pair = (name, peer[0]) if self._fleet.members[name].role == "prefill" else (peer[0], name)
+            began = time.monotonic()
             try:
                 return await self.probe(*pair)
             except KvbatonError as error:
-                failures[peer] += 1
-                fault = error
+                if time.monotonic() - began < QUEUED_SECONDS or not self._fleet.members[peer[0]].inflight:
+                    failures[peer] += 1
+                    fault = error
             await asyncio.sleep(RETRY_SECONDS)
 
     def _peers(self, name: str) -> list[tuple[str, str]]:
-        """The id and boot id of each worker of the other role that answers, whether admitted or not."""
+        """The id and boot id of each worker of the other role that answers, the least busy first."""
         members = self._fleet.members
         return [
             (each.id, each.descriptor.boot_id)
-            for each in members.values()
+            for each in sorted(members.values(), key=lambda each: each.inflight)
             if each.role != members[name].role and each.health == "ready" and each.descriptor
         ]

@@ -25,6 +25,8 @@ _OURS = re.compile(r"KvbatonError: (.*)")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 # Each only reports that another of the engine's processes has failed.
 _ECHOES = ("root cause", "EngineDeadError", "RuntimeError: cancelled", "KeyboardInterrupt")
+# All that vLLM's server says of a core that was killed. It then exits with status 0.
+_CORE_LOST = "engine core exited unexpectedly"
 
 
 def next_stage(stage: str, line: str) -> str:
@@ -48,6 +50,8 @@ def root_cause(lines: Sequence[str], status: int) -> str:
     cause = next((cause for cause in causes if not any(echo in cause for echo in _ECHOES)), None)
     if cause:
         return cause
+    if any(_CORE_LOST in line for line in lines):
+        return "its engine core ended without a word, as when it is killed for want of memory"
     if 128 < status < 128 + signal.NSIG:
         return f"it was ended by a signal ({signal.strsignal(status - 128)})"
     return f"it exited with status {status} and logged no cause"

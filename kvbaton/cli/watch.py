@@ -71,7 +71,8 @@ async def drain(url: str, seconds: float) -> None:
         report.complain(
             "warning",
             f"the drain ended after {seconds:g} s with {activity.requests} requests and "
-            f"{activity.transfers} hand-overs open: raise drainSeconds (--drain-seconds) to let them finish",
+            f"{activity.transfers} hand-overs open, which routers move to other workers where they can: "
+            "raise drainSeconds (--drain-seconds) to let them finish here",
         )
 
 

@@ -20,6 +20,10 @@ def eventually(condition, seconds=90):
     return result
 
 
+def gone(processes):
+    return not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes)
+
+
 class Command:
     def __init__(self, args, folder, env, under=()):
         self._mark = uuid.uuid4().hex

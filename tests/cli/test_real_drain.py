@@ -2,6 +2,7 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
@@ -10,6 +11,7 @@ import pytest
 from kvbaton.cli.activity import activity_of
 from kvbaton.protocol.cluster import SETTLE_SECONDS
 from kvbaton.protocol.routes import DESCRIPTOR_PATH
+from tests.cli.streams import answer
 from tests.engine.handover import Attempt, request, tokens
 from tests.engines import MODEL, SECRET, Engine, metrics, until
 
@@ -80,6 +82,40 @@ def test_prefill_waits_for_its_lease_and_decode_finishes_its_stream(kvbaton, poo
 
     assert finish_stream(url, attempt.decode_body(), decode) == 199
     check_clean_exit(prefill, decode)
+
+
+def test_what_a_drain_cuts_off_is_finished_by_another_worker(kvbaton, pool, tiny):
+    pool.empty()
+    flags = [tiny("six-heads"), "--port", 0, "--drain-seconds", 1, *FLAGS[2:]]
+    workers = [kvbaton("decode", *flags, **ENV) for _ in range(2)]
+    urls = [each.expect(r"^Ready .* at (\S+)", 400)[1] for each in workers]
+    router = kvbaton(
+        "router", "--decode", urls[0], "--decode", urls[1], "--split", "never", "--port", 0, **ENV
+    )
+    url = router.expect(r" at (http://\S+)/v1")[1]
+
+    def fleet(field):
+        return [each[field] for each in httpx.get(f"{url}/fleet").json()["workers"]]
+
+    until(lambda: fleet("state") == ["ready"] * 2, "the router")
+    body = request(tokens(50), max_tokens=long_stream(urls[0]), logprobs=None)
+    with ThreadPoolExecutor() as clients:
+        # Each worker gets one of each kind.
+        streams = [clients.submit(answer, url, body) for _ in range(2)]
+        until(lambda: fleet("inflight") == [1, 1], "the streams")
+        wholes = [
+            clients.submit(httpx.post, f"{url}/v1/completions", json=body, timeout=300) for _ in range(2)
+        ]
+        until(lambda: fleet("inflight") == [2, 2], "the unstreamed requests")
+        workers[0].process.terminate()
+    for stream, whole in zip(streams, wholes, strict=True):
+        stream.result()
+        assert whole.result().json()["usage"]["completion_tokens"] == body["max_tokens"]
+    recovered = metrics(url)
+    for outcome in ("resumed", "restarted"):
+        assert recovered("kvbaton_router_interruptions_total", outcome=outcome) == 1
+    assert workers[0].process.wait(60) == 0
+    assert "with 2 requests and 0 hand-overs open" in workers[0].err
 
 
 def test_a_follower_that_is_told_to_stop_finishes_the_stream_that_its_rank_runs(kvbaton, pool, tiny):

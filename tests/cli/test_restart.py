@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.cli.commands import eventually
+from tests.cli.commands import eventually, gone
 
 
 class Served:
@@ -47,20 +47,17 @@ class Served:
 
 @pytest.fixture
 def serve(kvbaton, stand_ins, model):
-    def start(*flags, pauses=(0.01, 0.02, 0.03, 0.04), **env):
+    def start(*flags, pauses=(0.01, 0.02, 0.03, 0.04), stable=300, **env):
         (stand_ins.folder / "sitecustomize.py").write_text(
             "import sys\n"
             "if 'serve' in sys.orig_argv:\n"
             "    from kvbaton.cli import admission, backoff\n"
-            f"    backoff.PAUSES, admission.RETRY_SECONDS = {pauses}, 0.1\n"
+            f"    backoff.PAUSES, backoff.STABLE_SECONDS = {pauses}, {stable}\n"
+            "    admission.RETRY_SECONDS = 0.1\n"
         )
         return Served(kvbaton("serve", model, "--port", 0, *flags, **stand_ins.env(), **env), stand_ins)
 
     return start
-
-
-def gone(processes):
-    return not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes)
 
 
 def test_a_dead_worker_alone_is_restarted_at_its_address_and_proven(serve):
@@ -87,6 +84,7 @@ def test_a_dead_worker_alone_is_restarted_at_its_address_and_proven(serve):
     assert ["Starting to load model" in run for run in others] == [True] * len(deaths)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_ended_whole_and_so_is_a_restart_that_hangs(serve, stand_ins):
     served = serve("--split", "never", KVBATON_STALL_SECONDS="2")
     stand_ins.from_now_on(decode="load")
@@ -125,6 +123,7 @@ def test_a_restarted_worker_that_fails_its_probe_gets_no_traffic(serve, stand_in
     assert "the hand-over prefill-0 -> decode-0 failed: decode's logprobs" in served.last_words()[-1]
 
 
+@pytest.mark.slow
 def test_a_peer_that_dies_in_the_probe_is_not_held_against_the_restarted_worker(serve, stand_ins):
     served = serve()
     served.server("prefill-0").send_signal(signal.SIGALRM)  # it chokes on its next request
@@ -141,15 +140,58 @@ def test_a_peer_that_dies_in_the_probe_is_not_held_against_the_restarted_worker(
     assert served.command.err.count("decode-0 stopped") == 1
 
 
-@pytest.mark.parametrize("pause", [600, 0], ids=["in the pause", "as it loads"])
-def test_ctrl_c_during_a_restart_leaves_no_process(serve, stand_ins, pause):
+@pytest.mark.slow
+def test_a_worker_that_served_for_long_starts_its_count_anew(serve):
+    served = serve(pauses=(0.01,), stable=0)
+    for count in (1, 2):
+        served.server("decode-0").kill()
+        served.back("decode-0", count)
+    assert served.command.err.count("Restarting it in 0.01 s") == 2
+
+
+@pytest.mark.slow
+def test_the_only_worker_is_missed_with_a_quick_error_and_then_serves_again(serve, stand_ins):
+    served = serve("--split", "never")
+    stand_ins.from_now_on(decode="load")
+    served.server("decode-0").kill()
+    stand_ins.started(2)
+    eventually(lambda: httpx.get(f"{served.url}/ready").status_code == 503)
+    assert httpx.post(f"{served.url}/v1/completions", json={"prompt": "Hello"}).status_code == 503
+    stand_ins.from_now_on()
+    served.server("decode-0").kill()
+    served.back("decode-0")
+    assert served.completes()
+
+
+@pytest.mark.parametrize(
+    ("pause", "number"),
+    [
+        pytest.param(600, signal.SIGINT, id="Ctrl-C in the pause"),
+        pytest.param(600, signal.SIGTERM, id="SIGTERM in the pause", marks=pytest.mark.slow),
+        pytest.param(0, signal.SIGINT, id="Ctrl-C as it loads", marks=pytest.mark.slow),
+        pytest.param(0, signal.SIGTERM, id="SIGTERM as it loads", marks=pytest.mark.slow),
+    ],
+)
+def test_a_stop_during_a_restart_leaves_no_process(serve, stand_ins, pause, number):
     served = serve(pauses=(pause,))
     stand_ins.from_now_on(prefill="load")
     served.server("prefill-0").kill()
     served.command.warned("prefill-0 stopped")
     stand_ins.started(2 if pause else 3)
     assert served.completes()
-    os.killpg(served.command.process.pid, signal.SIGINT)
+    os.killpg(served.command.process.pid, number)
     assert served.command.process.wait(30) == 0
     assert not served.command.processes()
     assert len(served.command.err.splitlines()) == 1
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_a_failed_worker_is_being_ended_waits_for_its_last_process(serve, stand_ins):
+    stand_ins.from_now_on(deaf=True)
+    served = serve("--split", "never", KVBATON_STALL_SECONDS="2")
+    served.server("decode-0").suspend()
+    served.command.warned("decode-0 stopped")
+    served.command.process.send_signal(signal.SIGINT)
+    assert served.command.process.wait(60) == 0
+    assert not served.command.processes()
+    assert len(stand_ins.started()) == 1
