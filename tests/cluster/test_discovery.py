@@ -13,7 +13,6 @@ from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 import aiohttp
-import openai
 import pytest
 from kubernetes.aio.config import incluster_config
 from msgspec.structs import replace
@@ -26,6 +25,7 @@ from tests.router.conftest import loop, start  # noqa: F401
 from tests.router.fake_worker import COMPATIBILITY, TEXT, FakeWorker
 from tests.router.process import RouterProcess
 from tests.router.rig import eventually
+from tests.router.test_resume import dying, generating
 
 pytestmark = pytest.mark.cluster
 
@@ -227,24 +227,24 @@ def test_a_router_that_is_forbidden_says_so_and_recovers(chat, discover, short_w
     eventually(lambda: rig.states().get("d2") == "ready")
 
 
-def test_a_stream_from_a_lost_node_ends_with_an_error_while_a_quiet_one_goes_on(start, monkeypatch):  # noqa: F811
+def test_a_stream_from_a_lost_node_is_resumed_while_a_quiet_one_goes_on(start, monkeypatch):  # noqa: F811
     def nft(script):
         subprocess.run(["nft", script], check=True)
 
     monkeypatch.setattr(upstream, "SILENT_HOST_SECONDS", 3)
     rig = start(1, 2)
-    for decode in rig.decodes:
-        decode.script = [fake.pause_stream(fake.finish)]
+    rig.decodes[0].script = [fake.pause_stream(fake.finish), generating()]
+    rig.decodes[1].script = [dying(1)]  # it is never told to proceed, so it only falls silent
     quiet, lost = rig.create(stream=True), rig.create(stream=True)
     chain = "chain input { type filter hook input priority 0; tcp dport %d drop; }"
     nft(f"table inet lost_node {{ {chain % rig.decodes[1].port}; }}")  # in the cluster's own network
     try:
-        with pytest.raises(openai.APIError, match="The engine stopped answering"):
-            list(lost)
+        assert "".join(chunk.choices[0].text for chunk in lost) == TEXT
     finally:
         nft("delete table inet lost_node")
     rig.decode.proceed.set()
     assert "".join(chunk.choices[0].text for chunk in quiet) == TEXT
+    assert rig.counts("interruptions") == {"resumed": 1}
 
 
 async def stream_until(stop, routers, outcomes, turn):

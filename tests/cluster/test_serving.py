@@ -195,6 +195,19 @@ class TestOneFleet:
         with client(chat) as http:
             stream(http, MODEL, PROMPT)
 
+    @pytest.mark.slow
+    @pytest.mark.parametrize("role", ["decode", "prefill"])
+    def test_a_killed_pod_loses_no_request(self, chat, role):
+        """Last, since the other role serves alone meanwhile, which `all_were_split` would count."""
+        (pod,) = chat.pods(role)
+        with no_request_fails(chat.url, MODEL, f"a killed {role} pod"):
+            time.sleep(3)
+            chat.kubectl("delete", "pod", pod["metadata"]["name"], "--grace-period=1")
+            chat.until(lambda: chat.condition("Ready")["status"] == "False", "the loss is noticed")
+            chat.reaches("Ready", "Serving")
+            before = received(chat)
+            chat.until(lambda: received(chat) > before, "hand-overs go on")
+
 
 @pytest.fixture
 def resource(kubectl, namespace):
