@@ -55,6 +55,8 @@ def test_a_bad_flag_ends_serve_in_one_line(refusal, model, flags, message):
         (["decode", "a/b", "--tp", 2, "--nodes", 2], "give every node --leader"),
         (["decode", "a/b", "--tp", 2, "--nodes", 2, "--leader", "localhost:1"], "with no port"),
         (["decode", "a/b", "--node-rank", 1], "--node-rank is 1 and --nodes is 1"),
+        (["decode", "a/b", "--tp", 2, "--nodes", 2, "--leader", "a", "--port", 65530], "takes 8 ports"),
+        (["decode", "a/b", "--tp", 2, "--nodes", 2, "--leader", "a", "--port", 0], "each other on port 0"),
         (["router", "--decode", "127.0.0.1:1"], "add --prefill URL"),
         (["router", "--split", "never", "--decode", "127.0.0.1:1,127.0.0.1:2"], "is not a worker's URL"),
         (["router"], "add --decode URL, or --discover"),
