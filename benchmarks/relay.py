@@ -1,12 +1,13 @@
 """What it costs the router to keep a stream's token ids, in CPU time for each event that it relays.
 
 The workers are stand-ins, since no engine here makes tokens fast enough to load a router. They write vLLM's
-chat chunks, one for each stream at every step. Two routers take turns: only one has a decode worker that
-cannot prefill, and so asks for marks.
+chat chunks, one for each stream at every step. Two routers take turns, and the workers of only one mark their
+events with tokens.
 """
 
 import asyncio
 import contextlib
+import functools
 import re
 import statistics
 import sys
@@ -31,11 +32,11 @@ CHUNK = (
 )
 
 
-async def generate(request: web.Request) -> web.StreamResponse:
+async def generate(marks: bool, request: web.Request) -> web.StreamResponse:
     body = await request.json()
     if not body.get("stream"):
         return web.json_response({})
-    event = CHUNK + (resume.MARK + b"[31415]," if resume.FIELD in body else b"") + b"\n\n"
+    event = CHUNK + (resume.MARK + b"[31415]," if marks and resume.FIELD in body else b"") + b"\n\n"
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)
     for _ in range(TOKENS):
@@ -46,17 +47,15 @@ async def generate(request: web.Request) -> web.StreamResponse:
 
 
 @contextlib.asynccontextmanager
-async def worker(role: Role, runs_whole: bool) -> AsyncIterator[str]:
+async def worker(role: Role, marks: bool) -> AsyncIterator[str]:
     same = Compatibility(PROTOCOL_VERSION, "model", "", "", "")
-    descriptor = Descriptor(
-        role, "", same, ("",), runs_whole, "", 1, "tcp", "cpu", "float32", 128, 4096, 50000
-    )
+    descriptor = Descriptor(role, "", same, ("",), True, "", 1, "tcp", "cpu", "float32", 128, 4096, 50000)
 
     async def describe(_: web.Request) -> web.Response:
         return web.Response(body=msgspec.json.encode(descriptor))
 
     app = web.Application()
-    app.add_routes([web.post(PATH, generate), web.get(DESCRIPTOR_PATH, describe)])
+    app.add_routes([web.post(PATH, functools.partial(generate, marks)), web.get(DESCRIPTOR_PATH, describe)])
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     try:
@@ -68,7 +67,7 @@ async def worker(role: Role, runs_whole: bool) -> AsyncIterator[str]:
 
 @contextlib.asynccontextmanager
 async def router(session: aiohttp.ClientSession, marked: bool) -> AsyncIterator[tuple[str, psutil.Process]]:
-    async with worker("prefill", True) as prefill, worker("decode", not marked) as decode:
+    async with worker("prefill", marked) as prefill, worker("decode", marked) as decode:
         flags = ("--port", "0", "--prefill", prefill, "--decode", decode)
         process = await asyncio.create_subprocess_exec(
             sys.executable, "-m", "kvbaton", "router", *flags, stdout=asyncio.subprocess.PIPE

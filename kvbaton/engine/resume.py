@@ -14,11 +14,11 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from vllm.exceptions import VLLMValidationError
+from vllm.exceptions import GenerationError, VLLMValidationError
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.outputs import LogprobsLists
 
-from kvbaton.protocol.resume import FIELD, MARK, OBSTACLE, RECOMPUTED, Resume
+from kvbaton.protocol.resume import FIELD, MARK, OBSTACLE, RECOMPUTED, STOPPED, Resume
 
 _MARK, _OBSTACLE = MARK.decode(), OBSTACLE.decode()
 _DONE = "data: [DONE]\n\n"
@@ -33,10 +33,12 @@ def obstacle(prompt: dict[str, Any], params: Any, config: Any) -> str | None:
     found = {
         "media": prompt["type"] != "token",
         "several choices": params.n > 1,
+        "the prompt's logprobs": params.prompt_logprobs is not None,
         "a grammar": params.structured_outputs is not None,
         "seeded sampling": params.seed is not None and params.temperature > 0,
         # Not `repetition_penalty`, which treats prompt and answer alike.
-        "a presence or frequency penalty": params.presence_penalty or params.frequency_penalty,
+        "`presence_penalty`": params.presence_penalty,
+        "`frequency_penalty`": params.frequency_penalty,
         "`bad_words`": params.bad_words,
         "`thinking_token_budget`": params.thinking_token_budget is not None,
         "`repetition_detection`": params.repetition_detection is not None,
@@ -53,21 +55,29 @@ class Leg:
         self._resume = resume
         self._tokens = [token for step in resume.steps for token in step]
         self._streams = bool(request.stream)
-        self.is_prefill = bool((request.kv_transfer_params or {}).get("do_remote_decode"))
+        self._is_split = bool(request.kv_transfer_params)
+        self.is_prefill = self._is_split and bool(request.kv_transfer_params.get("do_remote_decode"))
         self.preempted = False
+        self._prompts = 0
         self._replayed: list[Any] = []
         self._replaying = False
         self._began = False  # whether this engine has added a token
         self._obstacle: str | None = None
         self._mark: str | None = ""  # for the next event. The first always has one, to show that we mark.
+        if request.use_beam_search:
+            self._obstruct("beam search")
+        elif request.echo and hasattr(request, "messages"):
+            self._obstruct("`echo` in a chat")  # an event of its own, between a mark and its text
 
     def check(self, prompt: dict[str, Any], params: Any, config: Any) -> None:
         """vLLM checks the client's prompt only, and an engine core dies of a bad one."""
-        if found := obstacle(prompt, params, config):
+        self._prompts += 1
+        found = "several prompts" if self._prompts > 1 else self._obstacle or obstacle(prompt, params, config)
+        if found:
             self._obstruct(found)
         model, tokens = config.model_config, self._tokens
-        length = len(prompt.get("prompt_token_ids", ())) + len(tokens)
-        if self.is_prefill and length == 1:
+        length = len(prompt.get("prompt_token_ids") or ()) + len(tokens)
+        if self._is_split and length == 1 and not self._resume.runs_whole:
             problem = "A prompt of one token leaves nothing to hand over: send a longer one."
         elif not tokens:
             return
@@ -133,22 +143,22 @@ class Leg:
         choice = output.outputs[0]
         made = choice.token_ids if self._streams else choice.token_ids[len(self._tokens) :]
         self._began = self._began or bool(made)
-        if choice.finish_reason and self._gave_back(choice, params):
+        if not choice.finish_reason:
+            self._note(made)
+        elif self._gave_back(choice, params):
             self.preempted = True
             choice.finish_reason = "length"  # which vLLM, unlike an error, does not log
             if not self._streams:
                 if choice.logprobs is not None or choice.routed_experts is not None:
                     self._obstruct("values for each token")
                 self._note(made)
-        elif self._streams:
-            self._note(made)
         return output
 
     def _gave_back(self, choice: Any, params: Any) -> bool:
         if choice.finish_reason == "error":
             # vLLM's own scheduler keeps a preempted request, which our connector then fails. Only a
             # grammar can also fail one that has tokens.
-            return self._began and params.structured_outputs is None
+            return self._began and params.structured_outputs is None and not self._resume.runs_whole
         # A client may stop at this very word. vLLM then reports the client's own string object.
         return choice.stop_reason == RECOMPUTED and not any(choice.stop_reason is s for s in params.stop)
 
@@ -191,7 +201,8 @@ async def create(original: Callable[..., Awaitable[Any]], request: Any, raw_requ
         leg = Leg(msgspec.convert(request.model_extra.pop(FIELD), Resume), request)
     except msgspec.ValidationError as error:
         raise VLLMValidationError(f"{FIELD} is not valid: {error}") from None
-    entered, answer = _current.set(leg), None
+    # A beam search makes an engine request of each step, and none of them is the answer.
+    entered, answer = _current.set(None if request.use_beam_search else leg), None
     try:
         answer = await original(request, raw_request)
     except Exception:
@@ -207,10 +218,19 @@ async def create(original: Callable[..., Awaitable[Any]], request: Any, raw_requ
 def generate(original: Callable[..., Any], config: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In place of the engine client's `generate`."""
     if (leg := _current.get()) is None:
-        return original(*args, **kwargs)
+        return _unless_aborted(original(*args, **kwargs))
     prompt, params = args[:2]
     leg.check(prompt, params, config)
-    return leg.outputs(original(*args, **kwargs), params)
+    return leg.outputs(_unless_aborted(original(*args, **kwargs)), params)
+
+
+async def _unless_aborted(outputs: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    """vLLM serves an aborted answer as a success, and even reports `tool_calls` if half of it parses."""
+    async with aclosing(outputs):
+        async for output in outputs:
+            if any(choice.finish_reason == "abort" for choice in output.outputs):
+                raise GenerationError(STOPPED.decode())
+            yield output
 
 
 async def submit(original: Callable[[Any], Awaitable[None]], processor: Any, request: Any) -> None:

@@ -2,6 +2,7 @@
 
 The router adds `FIELD` to the client's body. The worker then follows each event with a *mark*: a comment line
 with the tokens that led to it. The router takes the marks off, and sends them back when it asks again.
+The tokens that end an answer are in no mark, so there is always something left to go on with.
 """
 
 from typing import Annotated
@@ -12,6 +13,9 @@ FIELD = "kvbaton_resume"
 
 # vllm-ascend's `stop_reason` for a preempted request that its engine cannot compute again.
 RECOMPUTED = "recomputed"
+
+# The message of a worker's 500 for a request that its engine aborts, as it does when it shuts down.
+STOPPED = b"The engine stopped before the answer was finished."
 
 # Followed by steps, each a JSON list and a comma, or by `OBSTACLE` and what rules out an exact resume.
 MARK = b"\n:kvbaton "
@@ -26,3 +30,4 @@ class Resume(msgspec.Struct, frozen=True):
 
     steps: list[Step]  # generated so far; the answer goes on after them
     stop_reason: str = RECOMPUTED  # for a preemption: another word, if the client stops at this one
+    runs_whole: bool = False  # whether every worker can, so that none has to give a request back

@@ -14,12 +14,14 @@ Outcome = Literal["served", "refused", "failed", "cancelled"]
 Stage = Literal["prefill", "transfer", "decode", "whole", "stream"]
 Reason = Literal["unsplittable", "no_pair", "failed", "leg_refused"]
 Recovery = Literal["resumed", "restarted", "failed"]
+Cut = Literal["preemption", "interruption"]  # what ended an answer early
 
 _COUNTERS = {
     "requests": ("outcome", get_args(Outcome), "Completion requests, by how they ended."),
     "failures": ("stage", get_args(Stage), "Attempts that failed, whether or not a retry succeeded."),
     "fallbacks": ("reason", get_args(Reason), "Requests that were to be split, and ran on one engine."),
     "preemptions": ("outcome", get_args(Recovery), "Answers that decode gave back for want of room."),
+    "interruptions": ("outcome", get_args(Recovery), "Answers whose engine failed, stopped or was lost."),
 }
 
 
@@ -39,8 +41,8 @@ class Metrics(Collector):
     def fallback(self, reason: Reason) -> None:
         self._counts["fallbacks", self._fleet.model_name, reason] += 1
 
-    def preemption(self, outcome: Recovery) -> None:
-        self._counts["preemptions", self._fleet.model_name, outcome] += 1
+    def recovery(self, cut: Cut, outcome: Recovery) -> None:
+        self._counts[f"{cut}s", self._fleet.model_name, outcome] += 1
 
     def collect(self) -> Iterator[Metric]:
         current = self._fleet.model_name

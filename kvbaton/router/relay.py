@@ -113,9 +113,6 @@ class Relay:
             except ApiError as error:
                 self._break(str(error))
                 raise
-        if self._outcome is None:
-            self._break("its engine went away")
-            raise ApiError(502, "The engine stopped answering before the end of the stream.")
         await send({"type": "http.response.body"})
 
     async def _fail(self, status: int, message: str) -> None:

@@ -1,155 +1,218 @@
 """One request's answer, over as many engines as it takes.
 
-A decode worker that cannot prefill gives a preempted request back as if it had ended. The request is then
-dispatched again, with the tokens that the worker's marks named (`protocol/resume.py`), or from its beginning.
+An engine's part is cut short when the engine fails, stops or is lost, or when a decode worker that cannot
+prefill preempts the request. The request is then dispatched again, with the tokens that the worker's marks
+named (`protocol/resume.py`), or from its beginning.
 """
 
 import asyncio
 import logging
-import re
 import secrets
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
 import msgspec
 
-from kvbaton.protocol.resume import FIELD, OBSTACLE, RECOMPUTED
-from kvbaton.router import events, legs, rewrite
+from kvbaton.protocol.resume import FIELD, RECOMPUTED
+from kvbaton.router import events, legs, part, rewrite
 from kvbaton.router.body import Fields, field, raw
 from kvbaton.router.dispatch import Dispatcher, Reply
 from kvbaton.router.errors import ApiError
-from kvbaton.router.handover import described
+from kvbaton.router.faults import described
+from kvbaton.router.metrics import Cut, Recovery
+from kvbaton.router.placement import Worker
 from kvbaton.router.upstream import Answer
 
 log = logging.getLogger(__name__)
 
 # After each preemption in a row that left the answer no longer. One more ends the request.
 PAUSE_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+# That one answer survives. It may be the request itself that kills its engines.
+MAX_INTERRUPTIONS = 3
+# For a worker to go on with, when none is ready: the next poll may bring one back.
+WAIT_SECONDS = 10.0
+_LOOK_SECONDS = 0.05
 
 
 class Generation:
     """`scope` holds the engine that is answering now. Raises ApiError when the answer cannot go on."""
 
     _reply: Reply
-    _details: rewrite.Details  # of the prefill that computed the client's prompt alone
+    _first: Reply  # of the engines that had the client's prompt alone
+    _part: part.Part
 
     def __init__(self, dispatcher: Dispatcher, request: legs.Request, scope: ExitStack) -> None:
         self._dispatcher, self._request, self._scope = dispatcher, request, scope
-        descriptors = (member.descriptor for member in dispatcher.fleet.members.values())
-        self._marked = any(d and not d.runs_whole for d in descriptors) and not legs.unsplittable(request)
         self._stop_reason = _stop_reason(request)
-        self._word = b'"%s"' % self._stop_reason.encode()
         self._steps = b""  # those of the engines before this one
         self._opening = b""  # the first events that the client gets
         self._identity: Fields = {}
         self._relayed = False
-        self._preempted = False
+        self._lost: list[str] = []  # a worker's id for each interruption
         self._stalls = 0
 
     async def begin(self) -> Answer:
         """The whole answer, or a stream's first events. Until this returns, the request can start again."""
-        self._reply = await self._dispatcher.dispatch(self._asking(), self._scope)
+        await self._dispatch()
         while True:
             answer = self._reply.answer
-            if not self._steps:
-                prefill = self._reply.prefill
-                self._opening, self._details = b"", rewrite.details_of(prefill.body) if prefill else None
             if answer.code != 200:
                 return answer
-            body = self._edited(answer.body) if answer.stream else self._edited_whole(answer.body)
-            if not self._preempted:
-                self._opening, self._relayed = self._opening + body, True
+            if answer.stream:
+                self._opening += await self._events(answer.body)
+                while self._part.held and not (self._part.cut or events.first_result(self._opening)):
+                    self._opening += await self._events(await answer.stream.read())
+            elif body := self._part.whole(answer.body):
+                self._opening = rewrite.completion(body, await self._details(body)) if self._edits else body
+            if not self._part.cut:
+                self._relayed = True
                 return replace(answer, body=self._opening)
-            self._opening += body
-            await self._recover()
+            await self._recover(self._part.cut)
 
     async def read(self) -> bytes:
-        """A stream's next events; empty once it has ended or broken."""
+        """A stream's next events; empty once it has ended."""
         while True:
-            if self._preempted:
-                await self._recover()
+            if self._part.cut:
+                await self._recover(self._part.cut)
                 chunk = self._reply.answer.body
             else:
                 assert self._reply.answer.stream
                 chunk = await self._reply.answer.stream.read()
-            chunk = self._edited(chunk)
-            if chunk or not self._preempted:
-                return chunk
+            if not self._relayed:
+                return chunk  # the rest of a refusal
+            ready = await self._events(chunk)
+            if ready or not (chunk or self._part.cut):
+                return ready
 
-    def _edited(self, chunk: bytes) -> bytes:
-        """The events that come before any preemption, as from one engine."""
-        if self._word in chunk and (at := self._preemption(chunk)) is not None:
-            before, end, _ = chunk[:at].rpartition(events.END)
-            chunk, self._preempted = before + end, True
+    async def _events(self, chunk: bytes) -> bytes:
+        """What the client gets for one read, as from one engine."""
+        assert self._reply.answer.stream
+        chunk = self._part.events(chunk, self._reply.answer.stream.marks)
         if self._identity:
             chunk = rewrite.continuation(chunk, self._identity)
-        return rewrite.stream(chunk, self._details) if self._reply.prefill or self._steps else chunk
+        if rewrite.has_details(chunk) and self._edits:
+            chunk = rewrite.stream(chunk, await self._details(chunk))
+        return chunk
 
-    def _edited_whole(self, body: bytes) -> bytes:
-        if self._word in body and self._preemption(body) is not None:
-            self._preempted = True
-            return b""
-        return rewrite.completion(body, self._details) if self._reply.prefill or self._steps else body
+    @property
+    def _edits(self) -> bool:
+        """Whether this engine takes more than the client's prompt for cached."""
+        return bool(self._reply.prefill or self._steps)
 
-    def _preemption(self, document: bytes) -> int | None:
-        """Where it is reported. A quote inside a JSON string is escaped, so generated text cannot match."""
-        found = re.search(rb'"stop_reason": ?' + self._word, document)
-        return found.start() if found else None
+    async def _details(self, document: bytes) -> rewrite.Details:
+        if self._first.prefill and rewrite.has_details(document):
+            return await self._first.prefill.details()
+        return {"cached_tokens": 0}  # an engine that ran it whole would have told its hits only at the end
 
-    async def _recover(self) -> None:
-        worker, stream = self._reply.worker, self._reply.answer.stream
+    async def _recover(self, cut: Cut) -> None:
+        cause = self._cause(cut)
         self._scope.close()
-        self._preempted = False
-        marks = stream.marks if stream else None
-        cause = f"{worker.id} preempted the request for want of room"
-        if marks is None:
-            obstacle = "that worker did not name its tokens"
-        elif marks.startswith(OBSTACLE):
-            obstacle = f"it has {marks.removeprefix(OBSTACLE).decode()}"
-        elif not self._dispatcher.can_serve(worker):
-            obstacle = "no ready workers have the same weights"
-        else:
-            obstacle = None
-        if obstacle and self._relayed:
-            raise self._failure(f"{cause}, and the stream cannot be resumed exactly, since {obstacle}.")
-        progress = b"" if obstacle or marks is None else bytes(marks)
-        self._steps = b"" if obstacle else self._steps + progress
-        self._stalls = 0 if progress else self._stalls + 1
-        if self._stalls > len(PAUSE_SECONDS):
-            cure = "Give decode a larger cache or more replicas"
-            raise self._failure(f"{cause}, {self._stalls} times in a row with no progress. {cure}.")
-        self._dispatcher.metrics.preemption("resumed" if self._steps else "restarted")
-        log.info("%s, so it goes back through prefill", cause)
-        if self._stalls:
-            await asyncio.sleep(PAUSE_SECONDS[self._stalls - 1])
+        try:
+            await self._go_on(cut)
+        except ApiError as error:
+            self._dispatcher.metrics.recovery(cut, "failed")
+            raise ApiError(error.status, f"{cause}. {error}") from None
+        outcome: Recovery = "resumed" if self._steps else "restarted"
+        self._dispatcher.metrics.recovery(cut, outcome)
+        level = logging.INFO if cut == "preemption" else logging.WARNING
+        log.log(level, "%s, and the answer was %s on %s", cause, outcome, self._reply.worker.id)
 
-        self._identity = rewrite.identity(self._opening) if self._steps else {}
-        began = worker if self._steps else None
-        self._reply = await self._dispatcher.dispatch(self._asking(), self._scope, [worker.id], began)
+    def _cause(self, cut: Cut) -> str:
+        worker = self._reply.worker
+        if cut == "preemption":
+            return f"{worker.id} preempted the request for want of room"
+        if self._part.error is None:
+            return f"The engine of {worker.id} stopped answering"
+        code, payload = self._part.error
+        return f"The engine of {described(worker, Answer(200, [], payload, code))}"
+
+    async def _go_on(self, cut: Cut) -> None:
+        worker = self._reply.worker
+        progressed = self._keep_steps()
+        if cut == "interruption":
+            self._dispatcher.fleet.doubt(worker)
+            self._lost.append(worker.id)
+            if len(self._lost) > MAX_INTERRUPTIONS:
+                cure = "If it alone ends so, it may be what stops them: see the workers' logs"
+                raise ApiError(502, f"This request has now lost its engine {len(self._lost)} times. {cure}.")
+        else:
+            self._stalls = 0 if progressed else self._stalls + 1
+            if self._stalls > len(PAUSE_SECONDS):
+                cure = "Give decode a larger cache or more replicas"
+                raise ApiError(503, f"That is {self._stalls} times in a row with no progress. {cure}.")
+            if self._stalls:
+                await asyncio.sleep(PAUSE_SECONDS[self._stalls - 1])
+
+        await self._dispatch_when_ready()
         if self._steps and not self._relayed and self._reply.answer.code == 400:
             # This worker's limits may differ. The client has seen nothing, so the answer can start again.
             self._scope.close()
-            self._steps, self._identity = b"", {}
-            self._reply = await self._dispatcher.dispatch(self._asking(), self._scope)
+            self._steps = b""
+            await self._dispatch()
         if self._identity:
-            self._check_goes_on(cause)
+            self._check_goes_on()
 
-    def _check_goes_on(self, cause: str) -> None:
+    def _keep_steps(self) -> bool:
+        """Add the last engine's tokens, or drop all to start again. Returns whether there are more now."""
+        stream = self._reply.answer.stream
+        marks = stream.marks if stream else None
+        if self._relayed and not (marks or self._steps):
+            marks = None  # with no token to replay, the next engine would repeat the events that have gone
+        obstacle = part.obstacle(marks)
+        if obstacle and self._relayed:
+            raise ApiError(502, f"The stream cannot be resumed exactly, since {obstacle}.")
+        if obstacle or not (self._relayed or self._dispatcher.can_serve(self._reply.worker)):
+            self._steps = b""
+            return False
+        self._steps += marks or b""
+        return bool(marks)
+
+    async def _dispatch_when_ready(self) -> None:
+        last, prefill = self._reply.worker, self._reply.prefill
+        avoid, warm = list({*self._lost, last.id}), prefill.worker if prefill else None
+        began, deadline = last if self._steps else None, time.monotonic() + WAIT_SECONDS
+        while True:
+            if self._dispatcher.can_serve(began):
+                try:
+                    return await self._dispatch(avoid, began, warm)
+                except ApiError:
+                    self._scope.close()
+                    if self._dispatcher.can_serve(began):
+                        raise
+                    # Only the attempt showed that the last workers are gone.
+            if time.monotonic() >= deadline:
+                which = "with the same weights " if self._dispatcher.can_serve() else ""
+                raise ApiError(503, f"No workers {which}were ready to go on within {WAIT_SECONDS:g} s.")
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _dispatch(
+        self, avoid: Sequence[str] = (), began: Worker | None = None, warm: Worker | None = None
+    ) -> None:
+        self._reply = await self._dispatcher.dispatch(self._asking(), self._scope, avoid, began, warm)
+        self._part = part.Part(self._stop_reason)
+        if not self._steps:
+            self._first, self._opening = self._reply, b""
+        self._identity = rewrite.identity(self._opening)
+
+    def _check_goes_on(self) -> None:
         worker, answer = self._reply.worker, self._reply.answer
         if answer.code != 200:
-            raise ApiError(502, f"{cause}, and then {described(worker, answer)}.")
+            raise ApiError(502, f"Then {described(worker, answer)}.")
         if answer.stream is None or answer.stream.marks is None:
-            raise ApiError(502, f"{cause}, and {worker.id} cannot resume it: run the same kvbaton on both.")
-
-    def _failure(self, message: str) -> ApiError:
-        self._dispatcher.metrics.preemption("failed")
-        return ApiError(503, message)
+            raise ApiError(502, f"{worker.id} cannot resume it: run the same kvbaton on both.")
 
     def _asking(self) -> legs.Request:
-        if not self._marked:
-            return self._request
-        resume = {"steps": msgspec.Raw(b"[%s]" % self._steps[:-1]), "stop_reason": self._stop_reason}
-        return replace(self._request, fields=self._request.fields | {FIELD: raw(resume)})
+        """An unstreamed request needs marks only to outlast preemptions, which could recur for ever."""
+        request, members = self._request, self._dispatcher.fleet.members.values()
+        runs_whole = all(member.descriptor.runs_whole for member in members if member.descriptor)
+        streams = field(request.fields, "stream") not in (None, False)
+        if not (streams or self._steps) and (runs_whole or legs.unsplittable(request)):
+            return request
+        steps = msgspec.Raw(b"[%s]" % self._steps[:-1])
+        resume = {"steps": steps, "stop_reason": self._stop_reason, "runs_whole": runs_whole}
+        return replace(request, fields=request.fields | {FIELD: raw(resume)})
 
 
 def _stop_reason(request: legs.Request) -> str:

@@ -23,6 +23,10 @@ def details_of(completion: bytes) -> Details:
     return details
 
 
+def has_details(document: bytes) -> bool:
+    return _HAS_DETAILS in document
+
+
 def completion(document: bytes, prefill: Details) -> bytes:
     """Decode's completion or chunk, with prefill's cache hits: decode counts transferred tokens as hits."""
     fields = split_object(document)
@@ -38,8 +42,6 @@ def completion(document: bytes, prefill: Details) -> bytes:
 
 def stream(chunk: bytes, prefill: Details) -> bytes:
     """The same for whole events. Only those with details are parsed, which is normally the last alone."""
-    if _HAS_DETAILS not in chunk:
-        return chunk
     return events.END.join(
         events.DATA + completion(text.removeprefix(events.DATA), prefill) if _HAS_DETAILS in text else text
         for text in chunk.split(events.END)

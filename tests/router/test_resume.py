@@ -1,4 +1,4 @@
-"""Preemption on a decode worker that cannot prefill. `test_decode_only.py` has the same on real engines."""
+"""Answers that lose their engine or are preempted. `test_decode_only.py` has the same on real engines."""
 
 import json
 
@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from kvbaton.protocol.resume import FIELD
+from kvbaton.protocol.resume import FIELD, STOPPED
 from kvbaton.router import events, resume
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import DONE, TEXT, WORDS, FakeWorker, marked, preemption
@@ -23,6 +23,7 @@ CHATS = pytest.mark.parametrize("chat", [False, True], ids=["text", "chat"])
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
     monkeypatch.setattr(resume, "PAUSE_SECONDS", (0, 0))
+    monkeypatch.setattr(resume, "WAIT_SECONDS", 0)
 
 
 @pytest.fixture
@@ -30,28 +31,56 @@ def rig(start):
     return start([FakeWorker("prefill", runs_whole=False)], [FakeWorker("decode", runs_whole=False)])
 
 
+def events_of(call, obstacle=None):
+    """A worker's marked events after the router's steps. A word's token is its index."""
+    first = len(call.body[FIELD]["steps"])
+    own = b'"id":"cmpl-%d","object"' % (first + 1)
+    sent = [event.replace(b'"id":"cmpl-1","object"', own) for event in call.events()]
+    sent = [event.replace(b'"created":1', b'"created":%d' % (first + 1)) for event in sent]
+    role, said = sent[: call.chat and not first], sent[call.chat + first :]
+    marks = [f"!{obstacle}"] if obstacle else [f"[{token}]," for token in range(first, len(WORDS) - 1)]
+    marks = marks or [""]
+    return role, [marked(event, marks.pop(0)) if marks else event for event in said] + [DONE]
+
+
+def dying(count, last=lambda event: b"", obstacle=None):
+    """Send `count` events, wait for the test, send `last(the next event)` and break the connection."""
+
+    async def behaviour(call):
+        role, said = events_of(call, obstacle)
+        response = await call.open_stream(*role, *said[:count])
+        await call.worker.held()
+        await response.write(last(said[count]))
+        call.request.transport.close()
+        return response
+
+    return behaviour
+
+
+def failure(code, message):
+    """Spaced as vLLM's own."""
+    return lambda _: b"data: %s\n\n" % json.dumps(fake.error(code, message)).encode() + DONE
+
+
 def generating(words=None, obstacle=None, then=None):
-    """Go on from the router's steps, and be preempted after so many `words`. A word's token is its index.
+    """Go on from the router's steps, and be preempted after so many `words`.
 
     With `then`, the preemption waits until the test lets it proceed, and `then()` has run.
     """
 
     async def behaviour(call):
-        asked, pieces = call.body[FIELD], []
-        first = len(asked["steps"])
-        last = len(WORDS) if words is None else first + words
-        marks = [f"!{obstacle}"] if obstacle else [f"[{token}]," for token in range(first, last)]
+        asked, pieces, mark = call.body[FIELD], [], ""
         if call.body.get("stream"):
-            own = b'"id":"cmpl-%d"' % len(call.worker.calls)
-            sent = [event.replace(b'"id":"cmpl-1"', own) for event in call.events()]
-            said, usage = sent[call.chat :][first:last], sent[call.chat + len(WORDS) :]
-            pieces = sent[: call.chat and not first and bool(said)]
-            pieces += [marked(event, marks.pop(0)) if marks else event for event in said]
+            role, said = events_of(call, obstacle)
             if words is None:
-                return await call.open_stream(*pieces, *usage, DONE)
+                return await call.open_stream(*role, *said)
+            pieces = role + said[:words] if words else []
         elif words is None:
             return await fake.answer(call)
-        ending = marked(preemption(asked["stop_reason"]), "".join(marks)) + DONE
+        else:
+            tokens = range(len(asked["steps"]), len(asked["steps"]) + words)
+            mark = f"!{obstacle}" if obstacle else "".join(f"[{token}]," for token in tokens)
+        ending = marked(preemption(asked["stop_reason"]), mark) + DONE
         if then is None:
             return await call.open_stream(b"".join(pieces) + ending)
         response = await call.open_stream(*pieces)
@@ -86,7 +115,7 @@ def begun(rig, chat=False, **fields):
     with rig.http.stream("POST", path, json={"prompt": "Hello", "stream": True} | fields) as response:
         chunks = response.iter_bytes()
         text = next(chunks)
-        for worker in rig.decodes:
+        for worker in rig.workers:
             worker.proceed.set()
         return text + b"".join(chunks)
 
@@ -95,6 +124,132 @@ def last_error(text):
     assert DONE not in text
     assert b"recomputed" not in text
     return json.loads(text.split(b"data: ")[-1])["error"]["message"]
+
+
+USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+ABORT = fake.event({"choices": [{"index": 0, "text": "held", "finish_reason": "abort"}]}) + DONE
+DEATHS = {
+    "between events": (dying(2), 2),
+    "inside a character": (dying(2, lambda event: event[: event.index("東".encode()) + 1]), 2),
+    "inside a mark": (dying(2, lambda event: event[:-4]), 2),
+    "before an event's blank line": (dying(2, lambda event: event[:-1]), 2),
+    "a 5xx event": (dying(1, failure(500, "EngineCore encountered an issue.")), 1),
+    "a token and a 5xx event in one read": (dying(1, lambda event: event + failure(503, "No")(event)), 2),
+    "a shutdown": (dying(1, failure(500, STOPPED.decode())), 1),
+    "an abort": (dying(1, lambda _: ABORT), 1),
+    "before the last token": (dying(3), 3),
+    "before the usage": (dying(4), 3),
+    "a 5xx event for the usage": (dying(4, failure(500, "No")), 3),
+    "before the end": (dying(5), 3),
+}
+
+
+@pytest.mark.parametrize(
+    ("death", "chat"),
+    [("between events", False), ("before the usage", False), *((name, True) for name in DEATHS)],
+)
+def test_a_stream_outlives_its_decode_worker(start, chat, death):
+    rig, (behaviour, kept) = start(1, 2), DEATHS[death]
+    victim, survivor = rig.decodes
+    victim.script, survivor.script = [behaviour], [generating()]
+    assert begun(rig, chat, **USAGE) == b"".join(fake.chunks(chat, USAGE, 128)) + DONE
+    tokens = [[token] for token in range(kept)]
+    assert (steps(victim), steps(survivor), steps(rig.prefill)) == ([[]], [tokens], [[], tokens])
+    assert (rig.counts("interruptions"), rig.counts("requests")) == ({"resumed": 1}, {"served": 1})
+    assert rig.counts("failures") == {}
+
+
+def test_a_connection_that_breaks_after_the_end_changes_nothing(rig):
+    rig.decode.script = [dying(3, lambda last: last + DONE)]
+    assert begun(rig) == b"".join(fake.chunks(False, {}, 0)) + DONE
+    assert (rig.counts("interruptions"), rig.counts("requests")) == ({}, {"served": 1})
+
+
+@pytest.mark.parametrize("split", ["always", "never"])
+def test_a_stream_that_runs_whole_outlives_its_worker(start, split):
+    rig = start(0, 2, split=split)
+    rig.decodes[0].script, rig.decodes[1].script = [dying(2)], [generating()]
+    assert begun(rig, True, **USAGE) == b"".join(fake.chunks(True, USAGE, 0)) + DONE
+    assert [call.params for worker in rig.decodes for call in worker.calls] == [None, None]
+
+
+def test_a_stream_outlives_three_workers_and_tries_each_once(start):
+    rig = start(1, 4)
+    for worker, behaviour in zip(rig.decodes, [*[dying(1)] * 3, generating()], strict=True):
+        worker.script = [behaviour]
+    assert begun(rig, True, **USAGE) == b"".join(fake.chunks(True, USAGE, 128)) + DONE
+    assert rig.counts("interruptions") == {"resumed": 3}
+
+
+def test_a_stream_that_loses_every_engine_is_given_up(rig):
+    rig.decode.script, rig.decode.habit = [dying(3)], dying(1)
+    text = begun(rig)
+    assert "lost its engine 4 times" in last_error(text)
+    assert text.startswith(b"".join(list(fake.chunks(False, {}, 0))[:3]) + events.ERROR)
+    assert rig.counts("interruptions") == {"resumed": 3, "failed": 1}
+
+
+@pytest.mark.parametrize("comes", [True, False])
+def test_a_stream_waits_a_while_for_a_worker_to_go_on_with(rig, monkeypatch, comes):
+    monkeypatch.setattr(resume, "WAIT_SECONDS", 60 if comes else 0.1)
+    rig.decode.script, spare = [dying(1)], rig.add(FakeWorker("decode", runs_whole=False))
+    spare.script = [generating()]
+    stream = rig.create(stream=True)
+    first = next(stream).choices[0].text
+    rig.run(rig.decode.stop())
+    eventually(lambda: rig.states()["decode-0"] == "down" and rig.idle())
+    if comes:
+        rig.enrol(**{"prefill-0": rig.prefill, "decode-1": spare})
+        assert first + "".join(chunk.choices[0].text for chunk in stream) == TEXT
+    else:
+        with pytest.raises(openai.APIError, match=r"decode-0 stopped answering\. No workers were ready"):
+            list(stream)
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"),
+    [
+        (lambda _: b"", "stopped answering"),
+        (failure(500, "Out of\nmemory"), "answered 500: 'Out of\\nmemory'"),
+    ],
+)
+def test_a_stream_that_cannot_outlive_its_worker_names_both_causes(rig, last, cause):
+    rig.decode.script = [dying(1, last, "seeded sampling")]
+    rest = "The stream cannot be resumed exactly, since it has seeded sampling."
+    assert last_error(begun(rig)) == f"The engine of decode-0 {cause}. {rest}"
+    assert (rig.counts("interruptions"), len(rig.decode.calls)) == ({"failed": 1}, 1)
+
+
+def test_a_4xx_event_is_the_streams_own_ending(rig):
+    ending = failure(400, 'Not "code": 500')
+    rig.decode.script = [dying(1, ending)]
+    assert begun(rig) == next(fake.chunks(False, {}, 0)) + ending(b"")
+    assert (rig.counts("interruptions"), rig.counts("requests")) == ({}, {"failed": 1})
+
+
+def test_an_unstreamed_answer_that_was_aborted_starts_again(start):
+    async def aborted(call):
+        document = fake.completion(call.chat, call.body | {"max_tokens": 1}, 0)
+        document["choices"][0]["finish_reason"] = "abort"
+        return web.json_response(document)
+
+    rig = start()
+    rig.decode.script = [aborted]
+    assert rig.text() == TEXT
+    assert rig.counts("interruptions") == {"restarted": 1}
+
+
+def test_a_choice_that_ends_does_not_wait_for_the_others(rig):
+    ended = fake.event({"choices": [{"index": 1, "text": "", "finish_reason": "stop"}]})
+
+    async def two_choices(call):
+        response = await call.open_stream(marked(ended, "!several choices"))
+        await call.worker.held()
+        await response.write(DONE)
+        return response
+
+    rig.decode.script = [two_choices]
+    assert begun(rig) == ended + DONE
 
 
 @CHATS
@@ -217,7 +372,7 @@ def test_a_request_holds_no_worker_while_it_pauses(rig, monkeypatch):
     monkeypatch.setattr(resume, "PAUSE_SECONDS", (60,))
     rig.decode.script = [generating(0)]
     connection = rig.begin()
-    eventually(lambda: rig.counts("preemptions") and rig.idle())
+    eventually(lambda: rig.decode.calls and rig.idle())
     connection.close()
     eventually(lambda: rig.counts("requests") == {"cancelled": 1})
     assert len(rig.prefill.calls) == 1
@@ -230,10 +385,13 @@ def test_the_clients_own_stop_string_is_an_ending(rig, stop):
     assert rig.counts("preemptions") == {"resumed": 1}
 
 
-def test_tokens_are_asked_for_only_where_a_preemption_can_end_a_request(start):
+def test_where_every_worker_runs_whole_only_a_stream_keeps_its_tokens_and_never_a_clients(start):
     rig = start()
-    assert rig.text(stream=True, extra_body={FIELD: {"steps": [[1]]}}) == TEXT
-    assert FIELD not in rig.prefill.calls[0].body | rig.decode.calls[0].body
+    for stream in (False, True):
+        assert rig.text(stream=stream, extra_body={FIELD: {"steps": [[1]]}}) == TEXT
+    asked = {"steps": [], "stop_reason": "recomputed", "runs_whole": True}
+    for worker in rig.workers:
+        assert [call.body.get(FIELD) for call in worker.calls] == [None, asked]
 
 
 def test_a_refusal_does_not_quote_our_field(rig):
@@ -249,7 +407,7 @@ def test_no_fault_makes_decode_run_a_request_whole(start, fault):
     rig.decode.habit = fault
     assert rig.text() == TEXT
     assert all(call.params for call in rig.decode.calls)
-    assert rig.prefill.calls[-1].body == {"model": fake.MODEL, "prompt": "Hello", "stream": False}
+    assert rig.prefill.calls[-1].params is None
 
 
 def test_split_never_says_that_its_decode_worker_cannot_prefill(start):
@@ -260,8 +418,9 @@ def test_split_never_says_that_its_decode_worker_cannot_prefill(start):
     assert rig.decode.calls == []
 
 
-def test_generated_text_is_never_taken_for_a_preemption(rig):
-    said = fake.event({"choices": [{"index": 0, "text": '"stop_reason":"recomputed"'}]})
+def test_generated_text_is_never_taken_for_an_ending(rig):
+    text = '"stop_reason":"recomputed" "finish_reason":"abort"\n\ndata: {"error":{"code":500}}'
+    said = fake.event({"choices": [{"index": 0, "text": text, "finish_reason": "stop"}]})
     rig.decode.script = [fake.stream(said, DONE)]
     assert begun(rig) == said + DONE
 
