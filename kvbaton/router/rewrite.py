@@ -33,7 +33,8 @@ def completion(document: bytes, prefill: Details) -> bytes:
     usage = field(fields, "usage")
     if usage and usage.get(_DETAILS):
         # Decode's keys, because a stream leaves out the null ones and prefill's reply does not.
-        usage[_DETAILS] = {name: prefill.get(name) for name in usage[_DETAILS]} if prefill else None
+        unknown = {name: 0 if isinstance(own, int) else own for name, own in usage[_DETAILS].items()}
+        usage[_DETAILS] = {name: prefill.get(name, unknown[name]) for name in unknown} if prefill else None
         fields["usage"] = raw(usage)
     if _PARAMS in fields:
         fields[_PARAMS] = raw(None)

@@ -50,3 +50,6 @@ def test_usage_is_rewritten_among_other_events_with_decodes_keys():
     prefill = {"cached_tokens": 0, "created_cache_tokens": 256, "multimodal_tokens": None}
     rewritten = rewrite.stream(stream(cached_tokens=299, created_cache_tokens=0), prefill)
     assert rewritten == stream(cached_tokens=0, created_cache_tokens=256)
+    # Without prefill's reply, no count is claimed and none becomes null.
+    rewritten = rewrite.stream(stream(cached_tokens=299, created_cache_tokens=128), {"cached_tokens": 0})
+    assert rewritten == stream(cached_tokens=0, created_cache_tokens=0)
