@@ -6,8 +6,10 @@ ARGS ?=
 EVERY_RELEASE := tests/engine/test_versions.py tests/engine/test_async_scheduling.py
 # Makes vllm-ascend's environment a plain vLLM on the CPU.
 WITHOUT_NPU := VLLM_TARGET_DEVICE=cpu VLLM_PLUGINS= PYTHONPATH=kvbaton/cli/startup KVBATON_HIDDEN_MODULES=torch_npu
+# Lets any user make network namespaces, and ends every process with the tests, frozen or not.
+ISOLATED := unshare --map-root-user --pid --mount-proc --kill-child
 
-.PHONY: help setup serve test test-all test-ascend test-oldest test-device test-cluster triton images lint generate bench pins
+.PHONY: help setup serve test test-all test-faults test-ascend test-oldest test-device test-cluster triton images lint generate bench pins
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -22,11 +24,15 @@ serve: setup ## Serve a small model on port 8000
 triton: setup
 	@bash scripts/setup-triton.sh
 
-test: triton ## Run all tests but the slow ones and those on Kubernetes
+test: triton ## Run all tests but the slow ones, the faults tier and those on Kubernetes
 	$(BIN)/pytest -m 'not slow and not cluster' $(ARGS)
 
 test-all: triton ## Run all tests but those on Kubernetes
 	$(BIN)/pytest -m 'not cluster' $(ARGS)
+	$(ISOLATED) $(BIN)/pytest tests/faults $(ARGS)
+
+test-faults: setup ## Kill, freeze and cut off real engines; ARGS='-m faults' adds the slow tests and the full soak
+	$(ISOLATED) $(BIN)/pytest tests/faults -m 'not slow' $(ARGS)
 
 test-ascend: ## Run the tests against the real vllm-ascend, with no NPU; ARGS='-m ascend' adds the slow ones
 	@bash scripts/setup-ascend.sh

@@ -1,0 +1,277 @@
+"""Two prefill and two decode engines behind `kvbaton router`, each on a host of its own."""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from kvbaton.cli.engine import command
+from kvbaton.cli.machine import this_machine
+from kvbaton.protocol import routes
+from kvbaton.spec.deployment import Spec
+from kvbaton.spec.launch import launch
+from tests.engines import CHUNKED, MAX_RANKS, SECRET, SMALL, Engine, Wanted, call, metrics
+from tests.faults.forks import Fork, import_vllm
+from tests.faults.network import OBSERVER, Network
+
+NAMES = ("prefill-0", "prefill-1", "decode-0", "decode-1")  # as the router names them
+START_SECONDS = 400
+# A read that began before a link was cut keeps its slot until TCP, which has backed off, tries again.
+AFTER_A_CUT_SECONDS = 45
+_PORT, _WINDOW_PORT = 8100, 8099
+_ARGS = (*SMALL, *CHUNKED, "--worker-extension-cls", "tests.faults.window.Window")
+_ENV = {routes.SECRET_VARIABLE: SECRET.decode(), "VLLM_SERVER_DEV_MODE": "1"}
+_GAUGES = ("kvbaton_transfers_open", "kvbaton_buffer_slots_in_use", "kvbaton_requests_open")
+
+
+class Program:
+    """A process group on one host. Each of its lives has the same address, and adds to the same log."""
+
+    def __init__(self, name, network, logs):
+        self.name, self.log, self.address = name, logs / f"{name}.log", network.addresses[name]
+        self.url = f"http://{self.address}:{_PORT}"
+        self._network = network
+
+    def __repr__(self):
+        return self.name
+
+    def signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self.process.wait()
+
+    def freeze(self):
+        self.signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.signal(signal.SIGCONT)
+
+    def processes(self):
+        leader = psutil.Process(self.process.pid)
+        return [leader, *leader.children(recursive=True)]
+
+    def footprint(self):
+        """Its memory leaves out mapped files, whose pages come and go with the machine's cache."""
+        processes = self.processes()
+        memories = [process.memory_info() for process in processes]
+        files = [link for process in processes for link in Path(f"/proc/{process.pid}/fd").iterdir()]
+        return {
+            "MiB": sum(memory.rss - memory.shared for memory in memories) >> 20,
+            "threads": sum(process.num_threads() for process in processes),
+            "sockets": sum(link.is_socket() for link in files),
+        }
+
+
+class Worker(Program, Engine):
+    def __init__(self, name, network, logs, folder):
+        super().__init__(name, network, logs)
+        self.role = name.partition("-")[0]
+        self.wanted, self.folder = Wanted(self.role), folder
+
+    def start(self):
+        argv, env = _command(self.folder, self.role, self.address)
+        self._has_window = False
+        self.log.touch()
+        self.process = Fork(argv, env, self.log, self._network.pids[self.name])
+        until(lambda: os.getpgid(self.process.pid) == self.process.pid, "its process group")
+
+    def is_up(self):
+        if not self._has_window and super().is_up():
+            (self._core,) = self.ranks("open_window", _WINDOW_PORT)
+            self._has_window = True
+        return self._has_window
+
+    def kill_core(self):
+        """Its HTTP server is left to find out."""
+        os.kill(self._core, signal.SIGKILL)
+
+    def state(self, pace=""):
+        """The scheduler's `blocks`, `requests` and `running`. Each step now takes `pace` more seconds."""
+        with socket.create_connection((self.address, _WINDOW_PORT), timeout=30) as window:
+            window.sendall(f"{pace}\n".encode())
+            return json.loads(window.recv(1024))
+
+    def held(self):
+        """All that it holds for requests, by name."""
+        total = metrics(self.url)
+        figures = self.state() | {name: total(name) for name in _GAUGES}
+        return {name: figure for name, figure in figures.items() if figure}
+
+    def is_idle(self):
+        return not self.held()
+
+
+class Router(Program):
+    def __init__(self, network, logs, workers):
+        super().__init__("router", network, logs)
+        self._listed = [word for worker in workers for word in (f"--{worker.role}", worker.url)]
+
+    def start(self):
+        argv = [*self._network.enter(self.name), sys.executable, "-m", "kvbaton", "router", *self._listed]
+        argv += ["--codec", "none", "--host", self.address, "--port", str(_PORT)]
+        env = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(argv, env=env | _ENV, stdout=log, stderr=log, process_group=0)
+
+    def rows(self):
+        """Of /fleet, by name. There are none while it starts."""
+        assert self.process.poll() is None, f"the router has exited:\n{self.log.read_text()[-10000:]}"
+        with contextlib.suppress(OSError):
+            return {row["id"]: row for row in call(f"{self.url}/fleet")[1]["workers"]}
+        return {}
+
+    def inflight(self):
+        return sum(row["inflight"] for row in self.rows().values())
+
+    def count(self, name, **labels):
+        return metrics(self.url)(f"kvbaton_router_{name}_total", **labels)
+
+
+class Fleet:
+    def __init__(self, make_model, logs):
+        self.network = network = Network(("router", "plain", *NAMES))
+        import_vllm(_command("any", "plain", network.addresses[OBSERVER])[1])
+        links = [*itertools.product((OBSERVER, "router"), NAMES), *itertools.product(NAMES[:2], NAMES[2:])]
+        for link in ((OBSERVER, "router"), (OBSERVER, "plain"), *links):
+            network.join(*link)
+        folder = make_model()
+        self.workers = [Worker(name, network, logs, folder) for name in NAMES]
+        self.prefills, self.decodes = self.workers[:2], self.workers[2:]
+        self.pairs = list(itertools.product(self.prefills, self.decodes))
+        self.router = Router(network, logs, self.workers)
+        self.plain = Worker("plain", network, logs, folder)  # vLLM alone, for the baselines
+        for program in (self.router, self.plain, *self.workers):
+            program.start()
+
+    def close(self):
+        for program in (self.router, self.plain, *self.workers):
+            program.kill()
+        self.network.close()
+
+    def up(self):
+        """The workers that are neither dead nor starting."""
+        return [worker for worker in self.workers if worker.process.poll() is None and worker.is_up()]
+
+    def ready(self, prefills=2, decodes=2):
+        """Wait until the router uses so many of each role. Returns all that it uses."""
+
+        def enough():
+            rows = self.router.rows()
+            ready = [w for w in self.workers if w.is_up() and rows and rows[w.name]["state"] == "ready"]
+            roles = [worker.role for worker in ready]
+            return roles.count("prefill") >= prefills and roles.count("decode") >= decodes and ready
+
+        return until(enough, "the router to use its workers", START_SECONDS, pause=0.5)
+
+    def strike(self, worker, fault):
+        others = [other.name for other in self.workers if other.role != worker.role]
+        match fault:
+            case "killed":
+                worker.kill()
+            case "core killed":
+                worker.kill_core()
+                worker.process.wait(60)
+            case "terminated":  # how a drain that has run out of time ends its engine
+                worker.signal(signal.SIGTERM)
+                worker.process.wait(60)
+            case "frozen":
+                worker.freeze()
+            case "cut off":
+                for host in ("router", *others):
+                    self.network.cut(worker.name, host)
+            case "cut from peers":
+                for host in others:
+                    self.network.cut(worker.name, host)
+            case _:
+                raise ValueError(fault)
+
+    def heal(self):
+        """Undo every fault. It does not wait for a worker to start."""
+        self.network.mend()
+        self.network.speed_up()
+        for program in (self.router, *self.workers):
+            program.thaw()
+            if program.process.poll() is not None:
+                program.kill()
+                program.start()
+
+    def pace(self, seconds, workers):
+        for worker in workers:
+            worker.state(pace=seconds)
+
+    def slow_links(self):
+        """The KV of 900 tokens now takes 8 s to cross."""
+        for prefill, decode in self.pairs:
+            self.network.slow(prefill.name, decode.name, "4mbit")
+
+    @contextlib.contextmanager
+    def transfers_begun(self, *pairs, among=None):
+        """Leaves the block once KV is crossing between each of these pairs, and between one `among` those."""
+
+        def carried(pair):
+            return self.network.carried(pair[0].name, pair[1].name)
+
+        def is_crossing(pair):
+            return carried(pair) - before[pair] > 100_000
+
+        before = {pair: carried(pair) for pair in self.pairs}
+        yield
+        until(lambda: all(map(is_crossing, pairs)) and any(map(is_crossing, among or pairs)), "KV to cross")
+
+    def received(self):
+        """Call the result for the tokens received since, by vLLM. A dead worker's last count stands."""
+
+        def counts():
+            return {w.process: w.received_tokens() for w in self.up() if w.role == "decode"}
+
+        def since():
+            latest.update(counts())
+            return sum(latest.values()) - sum(before.values())
+
+        before = counts()
+        latest = dict(before)
+        return since
+
+    def wait_idle(self, seconds=10, workers=None):
+        """By default well within the lease, so that what is freed only by expiring fails the test."""
+        held = {}
+
+        def is_idle():
+            held.clear()
+            held.update({w.name: figures for w in workers or self.up() if (figures := w.held())})
+            if not workers and (inflight := self.router.inflight()):
+                held["router"] = inflight
+            return not held
+
+        until(is_idle, held, seconds, pause=0.2)
+
+
+def _command(folder, role, address):
+    spec, machine = Spec.model_validate({"model": folder, "engineArgs": _ARGS}), this_machine(MAX_RANKS)
+    argv, env = command(
+        launch(spec, role.replace("plain", "decode"), host=address, port=_PORT, machine=machine)
+    )
+    if role == "plain":
+        for flag in ("--kv-transfer-config", "--middleware"):
+            del argv[argv.index(flag) : argv.index(flag) + 2]
+    return argv, env | _ENV
+
+
+def until(condition, what, seconds=30, pause=0.02):
+    """Asking a whole fleet takes enough CPU to slow it down, so the pause is the caller's to choose."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up after {seconds} s on {what}"
+        time.sleep(pause)
+    return result
