@@ -25,8 +25,8 @@ _OURS = re.compile(r"KvbatonError: (.*)")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 # Each only reports that another of the engine's processes has failed.
 _ECHOES = ("root cause", "EngineDeadError", "RuntimeError: cancelled", "KeyboardInterrupt")
-# All that vLLM's server says of a core that was killed. It then exits with status 0.
-_CORE_LOST = "engine core exited unexpectedly"
+# A rank's neighbours may say this before its parent has noticed that it is gone.
+_PEER_LOST = re.compile(r"connection (reset|closed) by peer|broken pipe", re.IGNORECASE)
 
 
 def next_stage(stage: str, line: str) -> str:
@@ -39,19 +39,18 @@ def root_cause(lines: Sequence[str], status: int) -> str:
     if status == 128 + signal.SIGKILL:
         return "it was killed by SIGKILL, which often means that the machine ran out of memory"
     entries = [_entry(line) for line in lines]
+    # What is logged after a process has gone only follows from that.
+    end, loss = next(_losses(entries), (len(entries), None))
     # vLLM also logs the tracebacks of faults that it survives, as warnings.
-    texts = [text for level, text in entries if level not in ("DEBUG", "INFO", "WARNING")]
+    texts = [text for level, text in entries[:end] if level not in ("DEBUG", "INFO", "WARNING")]
     causes = [
         *(match[1] for text in texts if (match := _OURS.search(text)) and not text.startswith(" ")),
         *(f"vLLM refused its flags: {match[1]}" for text in texts if (match := _USAGE.fullmatch(text))),
-        *_exceptions(texts),
-        *(text for level, text in entries if level == "ERROR" and "died unexpectedly" in text),
+        *(text for text in _exceptions(texts) if not (loss and _PEER_LOST.search(text))),
     ]
-    cause = next((cause for cause in causes if not any(echo in cause for echo in _ECHOES)), None)
+    cause = next((cause for cause in causes if not any(echo in cause for echo in _ECHOES)), loss)
     if cause:
         return cause
-    if any(_CORE_LOST in line for line in lines):
-        return "its engine core ended without a word, as when it is killed for want of memory"
     if 128 < status < 128 + signal.NSIG:
         return f"it was ended by a signal ({signal.strsignal(status - 128)})"
     return f"it exited with status {status} and logged no cause"
@@ -63,6 +62,15 @@ def _entry(line: str) -> tuple[str | None, str]:
     prefix = _LINE.match(line)
     assert prefix  # every part of it is optional
     return prefix["level"], line[prefix.end() :]
+
+
+def _losses(entries: Sequence[tuple[str | None, str]]) -> Iterator[tuple[int, str]]:
+    """Where vLLM notes that one of its processes has gone, and what to say if that one logged no cause."""
+    for index, (level, text) in enumerate(entries):
+        if level == "ERROR" and "died unexpectedly" in text:
+            yield index, text
+        elif level == "WARNING" and "engine core exited unexpectedly" in text:
+            yield index, "its engine core ended and logged no cause, as when it is killed for want of memory"
 
 
 def _exceptions(texts: list[str]) -> Iterator[str]:

@@ -51,16 +51,19 @@ class Command:
 
     def expect(self, pattern, seconds=90):
         """Wait for a line of output."""
-        eventually(lambda: self.process.poll() is not None or re.search(pattern, self.out, re.M), seconds)
-        match = re.search(pattern, self.out, re.M)
-        assert match, self.out + self.err
-        return match
+        return self._await(pattern, self._out, seconds)
 
     def warned(self, pattern, seconds=90):
         """Wait for a warning."""
-        pattern = re.compile(f"^kvbaton: warning: {pattern}", re.M)
-        eventually(lambda: self.process.poll() is not None or pattern.search(self.err), seconds)
-        match = pattern.search(self.err)
+        return self._await(f"^kvbaton: warning: {pattern}", self._err, seconds)
+
+    def _await(self, pattern, file, seconds):
+        def found():
+            return re.search(pattern, file.read_text(), re.M)
+
+        with contextlib.suppress(AssertionError):  # the next one shows the output
+            eventually(lambda: self.process.poll() is not None or found(), seconds)
+        match = found()
         assert match, self.out + self.err
         return match
 

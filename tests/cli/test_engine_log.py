@@ -45,10 +45,20 @@ ValueError: Transformers does not recognize this architecture""",
         f"{CORE}Worker proc VllmWorker-1 died unexpectedly.\n{CORE}RuntimeError: cancelled",
         "Worker proc VllmWorker-1 died unexpectedly.",
     ),
+    "a rank that vanished, and not what its neighbours made of that": (
+        f"""{CORE}RuntimeError: [pair.cc:547] Connection closed by peer [127.0.0.1]:1
+{CORE}Worker proc VllmWorker-1 died unexpectedly.
+{CORE}AssertionError""",
+        "Worker proc VllmWorker-1 died unexpectedly.",
+    ),
+    "a rank's own last words": (
+        f"{CORE}MemoryError\n{CORE}Worker proc VllmWorker-1 died unexpectedly.",
+        "MemoryError",
+    ),
     "a core that vanished": (
         "(APIServer pid=1) WARNING 12-25 15:22:13 [core_client.py:817] [shutdown] MPClient: engine core "
         "exited unexpectedly; starting cleanup\nvllm.v1.engine.exceptions.EngineDeadError: See above.",
-        "its engine core ended without a word, as when it is killed for want of memory",
+        "its engine core ended and logged no cause, as when it is killed for want of memory",
     ),
     "a rank on another Ray node": (
         f"{CORE[:23]}\x1b[36m(RayWorkerProc pid=262, ip=192.0.2.2)\x1b[0m OSError: no space left\n{ECHO}",
