@@ -38,8 +38,11 @@ class Call(Interrupt):
     """One leg. Its block is the wait for the response's head."""
 
     response: aiohttp.ClientResponse | None = None
+    heard = False  # an event has come since the fleet last looked
+    severed = ""  # why
 
-    def sever(self) -> None:
+    def sever(self, why: str) -> None:
+        self.severed = why
         if self.response is None:
             self.fire()
         elif not self.response.closed:  # one that has arrived in full is worth reading
@@ -66,14 +69,16 @@ class Calls:
             if call.response is not None:
                 call.response.close()
 
-    def received(self, url: str, boot_id: str) -> int:
-        """The bytes that have come on the worker's open calls."""
-        calls = self._open.get((url, boot_id), ())
-        return sum(call.response.content.total_bytes for call in calls if call.response is not None)
+    def take_heard(self, url: str, boot_id: str) -> bool:
+        """Whether any of the worker's open calls has had an event since this was last asked."""
+        heard = False
+        for call in self._open.get((url, boot_id), ()):
+            heard, call.heard = heard or call.heard, False
+        return heard
 
-    def sever(self, url: str, boot_id: str) -> int:
+    def sever(self, url: str, boot_id: str, why: str) -> int:
         """Make the worker's calls end as if its process had died. Returns how many there were."""
         calls = self._open.get((url, boot_id), ())
         for call in calls:
-            call.sever()
+            call.sever(why)
         return len(calls)

@@ -19,6 +19,7 @@ from kvbaton.router.handover import Handovers
 from kvbaton.router.metrics import Metrics, Reason
 from kvbaton.router.placement import Pair, Worker, place_linked, place_pair, place_whole
 from kvbaton.router.prefill_leg import PrefillLeg
+from kvbaton.router.toll import Toll
 from kvbaton.router.upstream import Answer, Upstream
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,6 @@ log = logging.getLogger(__name__)
 # The failures that a request may meet as a hand-over, and then again whole. A worker that is gone counts only
 # against attempts on itself, since a rollout or a lost node ends many at once.
 ATTEMPTS = 2
-# The workers that may die while they have one request. It could be what kills them.
-DEATHS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +43,10 @@ class _Attempts:
     request: legs.Request
     scope: ExitStack
     began: Worker | None  # made the tokens that the request goes on from
+    toll: Toll
     suspects: list[str] = field(default_factory=list)
     warm: Worker | None = None  # a prefill worker whose prefix cache has the prompt
     cause: str | None = None
-    deaths: int = 0
     model: str = ""  # the served name of the workers that were tried last
     not_found: tuple[str, ...] = ()  # served names whose workers answered 404
 
@@ -90,10 +89,15 @@ class Dispatcher:
     ) -> Reply:
         """`scope` holds the serving worker's load and connection until the caller has relayed the reply.
 
-        The workers to `avoid` come last. An answer that `began` on a worker stays with that worker's weights.
-        A `warm` prefill worker has computed the prompt before, and comes first.
+        The workers to `avoid` have had the request, and come last. An answer that `began` on a worker stays
+        with that worker's weights. A `warm` prefill worker has computed the prompt before, and comes first.
         """
-        attempts = _Attempts(request, scope, began, list(avoid), warm)
+
+        def serves_without(names: set[str]) -> bool:
+            return self._suffice([worker for worker in self._peers(began) if worker.id not in names])
+
+        toll = Toll(self.fleet, avoid, serves_without)
+        attempts = _Attempts(request, scope, began, toll, list(avoid), warm)
         while (reply := await self._serve(attempts)).answer.status == 404:
             # An alias or an adapter is in no descriptor. While a model changes, the other one may have it.
             attempts.not_found += (attempts.model,)
@@ -107,24 +111,38 @@ class Dispatcher:
         if not self.splits:
             return await self._whole(attempts, "the router does not split")
         if name := legs.unsplittable(request):
-            return await self._fall_back(attempts, "unsplittable", f"one hand-over cannot serve its `{name}`")
+            return await self._whole(attempts, f"one hand-over cannot serve its `{name}`", "unsplittable")
         tally = _Tally()
         while (pair := self._place_pair(attempts)) and tally.allows(pair.prefill, pair.decode):
+            try:
+                if not await self._admits(attempts, tally, pair.prefill, pair.decode):
+                    continue
+            except ApiError:
+                if self._place_whole(self._candidates(attempts)) is None:
+                    raise
+                return await self._whole(attempts, "it has lost too many workers to risk a pair", "failed")
             attempts.model = pair.decode.model
             try:
                 handover = await self.handovers.attempt(pair, request, attempts.scope)
             except AttemptError as error:
-                attempts.warm = pair.prefill if error.stage == "decode" else None
-                self._failed(attempts, tally, error)
+                if error.stage == "decode" and error.fate != "unreachable":
+                    attempts.warm = pair.prefill
+                self._failed(attempts, tally, error, pair.prefill, pair.decode)
             except LegRefusedError as refusal:
                 return await self._refused(attempts, refusal)
             else:
                 return Reply(handover.decode, handover.worker, handover.prefill)
         if attempts.cause:
-            return await self._fall_back(attempts, "failed", attempts.cause)
+            return await self._whole(attempts, attempts.cause, "failed")
         cut = place_pair(self._candidates(attempts))
         why = f"{cut.decode.id} cannot reach {cut.prefill.id}" if cut else self.fleet.why_no_pair()
-        return await self._fall_back(attempts, "no_pair", why)
+        return await self._whole(attempts, why, "no_pair")
+
+    async def _admits(self, attempts: _Attempts, tally: _Tally, *chosen: Worker) -> bool:
+        if await attempts.toll.admits(*chosen):
+            return True
+        tally.gone += tuple(worker.id for worker in chosen if not self.fleet.in_rotation(worker))
+        return False
 
     def _place_pair(self, attempts: _Attempts) -> Pair | None:
         workers, links, warm = self._candidates(attempts), self.fleet.links, attempts.warm
@@ -133,7 +151,7 @@ class Dispatcher:
             # With no other way to serve the request, the link may as well be tried.
             last_resort = None if self._place_whole(workers) else pair
             pair = place_linked(workers, attempts.suspects, links.is_cut) or last_resort
-        if pair and warm and warm.id not in attempts.suspects and self.fleet.in_rotation(warm):
+        if pair and warm and warm.id not in attempts.suspects and self.fleet.is_trusted(warm):
             again = place_pair([warm, pair.decode])
             return again if again and not links.is_cut(again) else pair
         return pair
@@ -143,35 +161,29 @@ class Dispatcher:
         answer = refusal.answer
         if answer.stream:
             return Reply(answer, refusal.worker)
-        worker = self._place_whole(self._candidates(attempts))
-        if answer.status != 400 or worker is None:
+        if answer.status != 400 or self._place_whole(self._candidates(attempts)) is None:
             return Reply(replace(answer, body=rewrite.refusal(answer.status, answer.body)), refusal.worker)
         attempts.scope.close()
         why = f"{refusal.worker.id} refused its leg"
-        reply = await self._whole(attempts, why, worker)
+        reply = await self._whole(attempts, why)
         if reply.answer.code == 200:
             self._count_fallback("leg_refused", why)
         return reply
 
-    async def _fall_back(self, attempts: _Attempts, reason: Reason, why: str) -> Reply:
-        if worker := self._place_whole(self._candidates(attempts), attempts.suspects):
-            self._count_fallback(reason, why)
-        return await self._whole(attempts, why, worker)
-
-    async def _whole(self, attempts: _Attempts, why: str, worker: Worker | None = None) -> Reply:
-        request, scope, tally, error_reply = attempts.request, attempts.scope, _Tally(), None
-        while tally.allows():
-            if (worker := worker or self._place_whole(self._candidates(attempts), attempts.suspects)) is None:
-                if tally.failures or tally.gone:
-                    break
-                message = f"No ready worker can run this request whole, and {why}.{self._unable(attempts)}"
-                raise ApiError(502 if attempts.cause else 503, message)
+    async def _whole(self, attempts: _Attempts, why: str, reason: Reason | None = None) -> Reply:
+        """With a `reason`, it counts as a fallback."""
+        tally, tried, error_reply = _Tally(), False, None
+        while worker := self._place_whole(self._candidates(attempts), attempts.suspects):
             if not tally.allows(worker):
                 break
-            attempts.model = worker.model
-            scope.enter_context(self.fleet.loading(worker))
+            if not await self._admits(attempts, tally, worker):
+                continue
+            if reason and not tried:
+                self._count_fallback(reason, why)
+            attempts.model, tried = worker.model, True
+            attempts.scope.enter_context(self.fleet.loading(worker))
             try:
-                answer = await self._ask_whole(worker, request, attempts)
+                answer = await self._ask_whole(worker, attempts.request, attempts)
             except WorkerError as error:
                 fault = faults.of_error(worker, "whole", error)
             else:
@@ -179,11 +191,13 @@ class Dispatcher:
                     return Reply(answer, worker)
                 fault = faults.of_answer(worker, "whole", answer)
                 error_reply = Reply(answer, worker) if fault.fate == "alive" else error_reply
-            self._failed(attempts, tally, fault)
-            worker = None
+            self._failed(attempts, tally, fault, worker)
         if error_reply:
             return error_reply  # what one vLLM says to this very request
-        raise ApiError(502, f"The request ran whole because {why}, and then {attempts.cause}.")
+        if tried:
+            raise ApiError(502, f"The request ran whole because {why}, and then {attempts.cause}.")
+        message = f"No ready worker can run this request whole, and {why}.{self._unable(attempts)}"
+        raise ApiError(502 if attempts.cause else 503, message)
 
     async def _ask_whole(self, worker: Worker, request: legs.Request, attempts: _Attempts) -> Answer:
         """vLLM's errors may quote the body, and the client must see only what it sent."""
@@ -230,21 +244,18 @@ class Dispatcher:
             workers = [worker for worker in workers if worker.descriptor.role == "decode"]
         return place_whole(workers, suspects)
 
-    def _failed(self, attempts: _Attempts, tally: _Tally, error: AttemptError) -> None:
+    def _failed(self, attempts: _Attempts, tally: _Tally, error: AttemptError, *had: Worker) -> None:
         if error.fate == "unreachable":
             self.fleet.unreachable(error.suspects[0])
         elif error.fate == "died":
             self.fleet.doubt(error.suspects[0])
-            attempts.deaths += 1
+            attempts.toll.add(*had)
         attempts.scope.close()
         attempts.suspects += [worker.id for worker in error.suspects]
         attempts.cause = str(error)
         tally.add(error)
         self.metrics.failure(error.stage)
         log.warning("An attempt failed: %s", error)
-        if attempts.deaths == DEATHS:
-            found = f"{DEATHS} workers went away while they had this request, so it is not sent to another"
-            raise ApiError(502, f"{found}; their logs have the cause. Last, {error}.")
 
     def _count_fallback(self, reason: Reason, why: str) -> None:
         self.metrics.fallback(reason)

@@ -32,3 +32,7 @@ class UnreachableError(WorkerError):
 
 class NotListeningError(UnreachableError):
     """The worker's host refused the connection."""
+
+
+class LateError(WorkerError):
+    """A short call ran out of time."""

@@ -10,7 +10,7 @@ import msgspec
 
 from kvbaton.protocol.descriptor import Descriptor, Role, difference
 from kvbaton.protocol.routes import DESCRIPTOR_PATH, SECRET_VARIABLE
-from kvbaton.router.errors import NotListeningError, WorkerError
+from kvbaton.router.errors import LateError, NotListeningError, WorkerError
 from kvbaton.router.links import Links
 from kvbaton.router.member import Member
 from kvbaton.router.placement import Worker, place_pair
@@ -21,13 +21,15 @@ log = logging.getLogger(__name__)
 
 _READY_POLL_SECONDS = 1.0
 _UNREADY_POLL_SECONDS = 0.2
-_CHECK_SECONDS = 1.0
 
 # Silence is counted in beats and not by the clock, so a router that was itself frozen blames nobody.
 _BEAT_SECONDS = 1.0
-LOST_BEATS = 20
+DOUBTED_BEATS = 3  # it is the last choice
+DOWN_BEATS = 15  # it leaves rotation
+LOST_BEATS = 20  # its calls are broken
 # A server that has closed its listener may be finishing answers. Had it died, its calls would have broken.
 LOST_BEATS_NOT_LISTENING = 120
+_SILENT = "has gone silent"
 
 
 class Fleet:
@@ -40,6 +42,7 @@ class Fleet:
         upstream.on_break = self.doubt
         self._turns = itertools.count(1)
         self._polls: dict[asyncio.Task[None], Member] = {}  # also of those that left with requests open
+        self._checks: set[asyncio.Task[None]] = set()
 
     def enrol(self, listings: Iterable[Listing]) -> None:
         """Make these the members. One that leaves is watched until its requests have ended."""
@@ -98,19 +101,31 @@ class Fleet:
         if member := self._member(worker):
             member.doubted = True
 
-    async def has_died(self, worker: Worker) -> bool:
-        """Asks afresh, since its peer may know before the next poll does. To be slow is not to have died."""
-        if (member := self._member(worker)) and member.health != "ready":
-            return True
-        try:
-            async with asyncio.timeout(_CHECK_SECONDS):
-                answer = await self._upstream.call("GET", worker.url + DESCRIPTOR_PATH)
-        except TimeoutError:
-            return False
-        except WorkerError:
-            return True
-        found = _descriptor(worker.descriptor.role, answer)
-        return isinstance(found, str) or found.boot_id != worker.descriptor.boot_id
+    def is_trusted(self, worker: Worker) -> bool:
+        return self.in_rotation(worker) and not self.members[worker.id].doubted
+
+    def answers(self, worker: Worker) -> bool:
+        """Like `in_rotation`, but true of one that is only held out of it."""
+        member = self._member(worker)
+        return member is not None and member.health == "ready"
+
+    def is_missing(self, name: str) -> bool:
+        """Whether the worker with this id is down or in doubt, though nobody has told it to stop."""
+        member = self.members.get(name)
+        return member is not None and not member.leaving and (member.doubted or member.health != "ready")
+
+    async def check(self, names: Iterable[str], seconds: float | None = None) -> None:
+        """Poll these workers now, unless they are known to be down. Those who ask at once share a call."""
+        checks = []
+        for member in filter(None, map(self.members.get, names)):
+            if member.health == "ready":
+                if member.check is None or member.check.done():
+                    member.check = asyncio.create_task(self.refresh(member))
+                    self._checks.add(member.check)
+                    member.check.add_done_callback(self._checks.discard)
+                checks.append(member.check)
+        if checks:
+            await asyncio.wait(checks, timeout=seconds)
 
     def why_no_pair(self) -> str:
         ready = {worker.descriptor.role: worker for worker in self.snapshot()}
@@ -131,16 +146,19 @@ class Fleet:
         try:
             yield
         finally:
-            for task in (watch, *self._polls):
+            tasks = (watch, *self._polls, *self._checks)
+            for task in tasks:
                 task.cancel()
-            await asyncio.gather(watch, *self._polls, return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def refresh(self, member: Member) -> None:
         try:
             answer = await self._upstream.call("GET", member.listing.url + DESCRIPTOR_PATH)
         except WorkerError as error:
             member.refuses = isinstance(error, NotListeningError)
-            self._lose(member, str(error))
+            # It may be the router that was late, so only the beats can tell that a worker is.
+            if not (isinstance(error, LateError) and member.health == "ready"):
+                self._lose(member, str(error))
             return
         member.refuses = False
         if answer.status >= 500:
@@ -149,6 +167,20 @@ class Fleet:
             self._reject(member, found)
         else:
             self._accept(member, found)
+
+    def beat(self) -> None:
+        """Act on each worker that has neither answered a poll nor sent an event for too long."""
+        for member in self._polls.values():
+            if (process := member.descriptor) is None:
+                continue
+            heard = self._upstream.calls.take_heard(member.listing.url, process.boot_id)
+            member.silence = 0 if heard else member.silence + 1
+            if member.silence > DOUBTED_BEATS:
+                member.doubted = True
+            if member.silence > DOWN_BEATS and member.health == "ready":
+                self._lose(member, _SILENT)
+            if member.silence > (LOST_BEATS_NOT_LISTENING if member.refuses else LOST_BEATS):
+                self._sever(member, process, _SILENT)
 
     def _member(self, worker: Worker) -> Member | None:
         member = self.members.get(worker.id)
@@ -160,25 +192,12 @@ class Fleet:
             await asyncio.sleep(_READY_POLL_SECONDS if member.health == "ready" else _UNREADY_POLL_SECONDS)
 
     async def _watch(self) -> None:
-        """Break the calls of each worker that has neither answered a poll nor sent a byte for too long."""
         while True:
             await asyncio.sleep(_BEAT_SECONDS)
-            for member in self._polls.values():
-                member.silence += 1
-                if member.descriptor is None or member.silence == 1:
-                    continue
-                before = member.received
-                member.received = self._upstream.calls.received(member.listing.url, member.descriptor.boot_id)
-                if member.received > before:
-                    member.silence = 1
-                elif member.silence > (LOST_BEATS_NOT_LISTENING if member.refuses else LOST_BEATS):
-                    problem = "has gone silent"
-                    if member.health == "ready":
-                        self._lose(member, problem)
-                    self._sever(member, member.descriptor, problem)
+            self.beat()
 
     def _sever(self, member: Member, process: Descriptor, why: str) -> None:
-        if count := self._upstream.calls.sever(member.listing.url, process.boot_id):
+        if count := self._upstream.calls.sever(member.listing.url, process.boot_id, why):
             log.warning("%s %s, so its %d open calls are broken", member, why, count)
 
     def _accept(self, member: Member, descriptor: Descriptor) -> None:

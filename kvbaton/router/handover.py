@@ -20,6 +20,8 @@ from kvbaton.router.placement import Pair, Worker, place_decode
 from kvbaton.router.prefill_leg import Failure, PrefillLeg
 from kvbaton.router.upstream import Answer, Upstream
 
+_CHECK_SECONDS = 1.0  # to be slower than this is not to have died
+
 
 @dataclass(frozen=True, slots=True)
 class Handover:
@@ -160,10 +162,11 @@ class Handovers:
         failure = receipt.failure.replace(params.transfer_id, "...").replace(params.endpoint, pair.prefill.id)
         failure = " ".join(failure.split())
         cause = f"the hand-over from {pair.prefill.id} to {pair.decode.id} failed: {failure}"
-        died = prefill.failure is None and await self.fleet.has_died(pair.prefill)
+        if prefill.failure is None:
+            await self.fleet.check([pair.prefill.id], _CHECK_SECONDS)  # its peer may know before a poll does
         if prefill.failure:
             return prefill.failure
-        if died:
+        if not self.fleet.answers(pair.prefill):
             return AttemptError(cause, "prefill", pair.prefill, fate="died")
         self.fleet.links.failed(pair, failure, seconds)
         return AttemptError(cause, "transfer", pair.prefill, pair.decode)

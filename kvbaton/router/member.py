@@ -12,7 +12,7 @@ Health = Literal["starting", "ready", "down", "misconfigured"]
 
 _HOLDS: dict[Hold, str] = {
     "draining": "is draining",
-    "unverified": "is of a revision that has not passed its probe",
+    "unverified": "has not passed its probe",
     "unready": "is in a pod that is not Ready",
 }
 
@@ -26,10 +26,10 @@ class Member:
     # By data-parallel rank. They belong to requests: a poll or a restart never resets or drops one.
     loads: list[Load] = field(default_factory=list)
     poll: asyncio.Task[None] | None = None
-    doubted: bool = False  # a leg on it has failed since it last answered a poll
+    check: asyncio.Task[None] | None = None  # a poll out of turn
+    doubted: bool = False  # since it last answered a poll, a leg on it has failed, or it has been silent
     refuses: bool = False  # its host refused the last poll's connection
-    silence: int = 0  # the fleet's beats since it last answered a poll or sent a byte
-    received: int = 0  # the bytes on its open calls, at the last beat
+    silence: int = 0  # the fleet's beats since it last answered a poll or sent an event
 
     def __str__(self) -> str:
         return f"{self.id} at {self.listing.url}"
@@ -51,6 +51,11 @@ class Member:
         """Why it is kept out of rotation. An engine may drain while its pod stays, or have no pod at all."""
         draining = self.health == "ready" and self.descriptor is not None and self.descriptor.draining
         return "draining" if draining else self.listing.hold
+
+    @property
+    def leaving(self) -> bool:
+        """Whether it was told to stop, even if it no longer answers."""
+        return self.listing.hold == "draining" or (self.descriptor is not None and self.descriptor.draining)
 
     @property
     def state(self) -> Health | Hold:

@@ -17,8 +17,8 @@ from kvbaton.protocol import resume
 from kvbaton.protocol.routes import SECRET_HEADER, TRANSFERS_PATH, secret_proof
 from kvbaton.protocol.transfer import Receipt
 from kvbaton.router import events
-from kvbaton.router.calls import Calls
-from kvbaton.router.errors import GoneError, NotListeningError, UnreachableError, WorkerError
+from kvbaton.router.calls import Call, Calls
+from kvbaton.router.errors import GoneError, LateError, NotListeningError, UnreachableError, WorkerError
 from kvbaton.router.legs import Request
 from kvbaton.router.placement import Worker
 
@@ -43,11 +43,13 @@ _CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 class Stream:
     """The events of one streamed answer."""
 
-    def __init__(self, response: aiohttp.ClientResponse, marked: bool, broke: Callable[[], None]) -> None:
+    def __init__(self, call: Call, marked: bool, broke: Callable[[], None]) -> None:
+        assert call.response is not None
         self.marks: bytearray | None = None  # of the events read so far, from a worker that marks them
         self._marked = marked
         self._broke = broke
-        self._read = response.content.readany
+        self._call = call
+        self._read = call.response.content.readany
         self._splitter = events.Splitter()
 
     async def read(self) -> bytes:
@@ -55,6 +57,9 @@ class Stream:
         try:
             while data := await self._read():
                 if complete := self._splitter.feed(data):
+                    # A comment is no sign of life: a server sends keep-alives while its engine is frozen.
+                    if events.DATA in complete:
+                        self._call.heard = True
                     return self._unmarked(complete) if self._marked else complete
         except _NETWORK_ERRORS:
             self._broke()  # the caller sees that `DONE` never came
@@ -118,11 +123,14 @@ class Upstream:
         except _NETWORK_ERRORS as error:
             self.on_break(worker)
             kind = UnreachableError if isinstance(error, _CONNECT_ERRORS) else GoneError
-            raise kind(f"{worker.id} did not answer ({type(error).__name__})") from error
+            cause = call.severed or f"did not answer ({type(error).__name__})"
+            raise kind(f"{worker.id} {cause}") from error
         if (response.status, response.content_type) != (200, _EVENTS):
             raise WorkerError(f"{worker.id} answered {response.status} with no completion")
-        stream = Stream(response, resume.FIELD in request.fields, partial(self.on_break, worker))
-        return await _read_to_first_result(worker, response, stream)
+        stream = Stream(call, resume.FIELD in request.fields, partial(self.on_break, worker))
+        if (answer := await _read_to_first_result(response, stream)) is None:
+            raise GoneError(f"{worker.id} {call.severed or 'ended its stream'} before the first token")
+        return answer
 
     async def call(self, method: str, url: str) -> Answer:
         """A short call with no body."""
@@ -133,7 +141,8 @@ class Upstream:
                 return await _read_all(response)
         except _NETWORK_ERRORS as error:
             refused = isinstance(error, OSError) and error.errno == errno.ECONNREFUSED
-            kind = NotListeningError if refused else WorkerError
+            late = isinstance(error, TimeoutError)
+            kind = NotListeningError if refused else LateError if late else WorkerError
             raise kind(f"did not answer ({type(error).__name__})") from error
 
     async def receipt(self, decode: Worker, transfer_id: str) -> Receipt | None:
@@ -177,13 +186,13 @@ async def _read_all(response: aiohttp.ClientResponse) -> Answer:
     return Answer(response.status, _headers(response), await response.read(), response.status)
 
 
-async def _read_to_first_result(worker: Worker, response: aiohttp.ClientResponse, stream: Stream) -> Answer:
+async def _read_to_first_result(response: aiohttp.ClientResponse, stream: Stream) -> Answer | None:
     held, first = b"", None
     while first is None and (chunk := await stream.read()):
         held += chunk
         first = events.first_result(chunk)
     if first is None or first == b"[DONE]":
-        raise GoneError(f"{worker.id} ended its stream before the first token")
+        return None
     code = _error_code(first) if first.startswith(b'{"error"') else 200
     if code >= 500:
         # Nothing has reached the client yet, so it can still have a real status.

@@ -6,6 +6,8 @@ import uvloop
 from tests.router.fake_worker import FakeWorker
 from tests.router.rig import Rig, eventually
 
+_closing = []
+
 
 @pytest.fixture(scope="module")
 def loop():
@@ -13,6 +15,8 @@ def loop():
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     yield loop
+    while _closing:
+        _closing.pop().result(20)
     loop.call_soon_threadsafe(loop.stop)
     thread.join()
     loop.close()
@@ -38,8 +42,9 @@ def start(loop):
         try:
             if not rig.http.is_closed:
                 eventually(rig.idle)  # whatever a test did, every load count returns to zero
+                eventually(lambda rig=rig: not rig.holdings())
         finally:
-            rig.close()
+            _closing.append(rig.close())
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ MODEL = "fake-model"
 WORDS = ["Grüße", " aus", " 東京", " 🙂"]
 TEXT = "".join(WORDS)
 PROMPT_TOKENS = 300
+ENGINE_DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
 DONE = b"data: [DONE]\n\n"
 COMPATIBILITY = Compatibility(PROTOCOL_VERSION, MODEL, "geometry", "settings", "weights")
 # By transfer id, across the workers of this process: None once the KV is there, or why it never will be.
@@ -164,15 +165,17 @@ class FakeWorker:
         self.calls = []
         self.released = []
         self.receipts = {}
+        self.receipts_asked = 0
         self.receipt = Receipt(None, 530, 1000, 0.5, error_energy=1.0, signal_energy=10_000.0)
         self.cached = 128 if role == "prefill" else PROMPT_TOKENS - 1
         self.drift = 0.0  # of every logprob
         self.polls = 0
         self.loading = False
         self.control_hangs = False  # the descriptor and the release
+        self.frozen = False
         self.proceed = threading.Event()
 
-    async def start(self, host="127.0.0.1"):
+    async def start(self, host="127.0.0.1", port=0):
         app = web.Application(client_max_size=2**26)
         app.router.add_post("/v1/completions", self._generate)
         app.router.add_post("/v1/chat/completions", self._generate)
@@ -181,12 +184,33 @@ class FakeWorker:
         app.router.add_route("*", TRANSFERS_PATH + "{id}", self._transfer)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, host, 0, backlog=512).start()
+        self._site = web.TCPSite(self._runner, host, port, backlog=512)
+        await self._site.start()
         self.host, self.port = self._runner.addresses[0][:2]
         self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
 
     async def stop(self):
         await self._runner.cleanup()
+
+    async def stop_listening(self):
+        await self._site.stop()
+
+    async def kill(self):
+        """Its connections break, and its port refuses new ones."""
+        await self.stop_listening()
+        for connection in self._runner.server.connections:
+            if connection.transport:
+                connection.transport.abort()
+
+    async def restart(self):
+        """As a new process on the same address."""
+        await self.stop()
+        self.descriptor = msgspec.structs.replace(self.descriptor, boot_id=self.descriptor.boot_id + "+")
+        await self.start(self.host, self.port)
+
+    async def thawed(self):
+        while self.frozen:
+            await asyncio.sleep(0.01)
 
     async def held(self):
         """Until the test lets it proceed."""
@@ -197,6 +221,7 @@ class FakeWorker:
         call = Call(self, request, await request.read())
         self.calls.append(call)
         try:
+            await self.thawed()
             return await self._behave(call)
         except asyncio.CancelledError:
             call.cancelled = True
@@ -232,6 +257,7 @@ class FakeWorker:
             await self._admit(request, lambda: self.released.append(transfer_id))
             settle(transfer_id, "the router released the transfer")
             return web.Response(status=204)
+        self.receipts_asked += 1
         await self._admit(request)
         receipt = self.receipts.get(transfer_id)
         return _encoded(receipt) if receipt else web.Response(status=404)
@@ -239,6 +265,7 @@ class FakeWorker:
     async def _admit(self, request, note=lambda: None):
         if request.headers.get(SECRET_HEADER) != secret_proof(self.secret):
             raise web.HTTPForbidden
+        await self.thawed()
         note()
         if self.control_hangs:
             await self.held()
@@ -313,6 +340,30 @@ async def wait(call):
 async def hang_up(call):
     call.request.transport.abort()
     return web.Response()
+
+
+async def crash(call):
+    await call.worker.kill()
+    return web.Response()
+
+
+async def abort(call):
+    """What vLLM makes of a request that its engine gives up, as at shutdown."""
+    document = completion(call.chat, call.body, None)
+    document["choices"][0]["finish_reason"] = "abort"
+    return web.json_response(document)
+
+
+def after(first, then):
+    """`then`, once the test's condition `first()` holds."""
+
+    async def behaviour(call):
+        while not first():
+            await asyncio.sleep(0.005)
+        return await then(call)
+
+    behaviour.at_once = getattr(then, "at_once", False)
+    return behaviour
 
 
 def reply(status, message, **headers):

@@ -88,16 +88,44 @@ class Rig:
         self.run(enrol())
         eventually(lambda: "starting" not in self.fleet("state"))
 
+    def beat(self, count):
+        """So many of the fleet's seconds pass, in each of which a worker that can answers a poll."""
+        fleet = self.router.fleet
+        stuck = {worker.url for worker in self.workers if worker.frozen or worker.control_hangs}
+
+        async def beat():
+            for _ in range(count):
+                fleet.beat()
+                members = (member for member in fleet.members.values() if member.listing.url not in stuck)
+                await asyncio.gather(*map(fleet.refresh, members))
+
+        self.run(beat())
+
+    def holdings(self):
+        """The names of the router's tasks that serve a request, and the workers with calls open."""
+
+        async def look():
+            names = [task.get_coro().__qualname__ for task in asyncio.all_tasks()]
+            ours = [name for name in names if name.startswith(("PrefillLeg.", "_cancel_on_disconnect"))]
+            return [*ours, *self.router.fleet._upstream.calls._open]
+
+        return self.run(look())
+
     def stop_router(self):
         self.run(self._router.aclose())
 
     def close(self):
+        """Returns a future, since uvicorn takes longer to stop than most of these tests to run."""
+
+        async def stop():
+            await self._router.aclose()
+            for worker in self.workers:
+                await worker.stop()
+
         self.client.close()
         self.http.close()
         self.control.close()
-        self.stop_router()
-        for worker in self.workers:
-            self.run(worker.stop())
+        return asyncio.run_coroutine_threadsafe(stop(), self.loop)
 
     def fleet(self, column):
         return [row[column] for row in self.control.get("/fleet").json()["workers"]]
