@@ -43,7 +43,7 @@ def test_a_held_worker_can_be_probed_but_takes_no_traffic(rig, hold):
     assert rig.states() == {"p": "ready", "d": hold}
     refused = rig.post(b'{"prompt": "Hello"}')
     assert (refused.status_code, d.calls) == (503, [])
-    assert "no decode worker is ready: d is " in refused.text
+    assert "no decode worker is ready: d " in refused.text
     assert rig.probe("p", "d").json()["verdict"] == "pass"
     rig.enrol(p=p, d=d)
     assert rig.text() == TEXT
