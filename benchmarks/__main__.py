@@ -10,7 +10,7 @@ for name in (
     "staging",
     "attention",
     "decode_step",
-    "handover",
+    "serving",
     "relay",
     "startup",
     "accuracy",

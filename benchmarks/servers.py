@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvbaton.cli.engine import command
@@ -46,6 +47,11 @@ class Server:
             families = text_string_to_metric_families(response.read().decode())
         samples = (sample for family in families for sample in family.samples)
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+    def cpu_seconds(self) -> float:
+        """So far, of all its processes."""
+        root = psutil.Process(self.process.pid)
+        return sum(sum(process.cpu_times()[:2]) for process in (root, *root.children(recursive=True)))
 
     def wait(self, path: str = "/health") -> None:
         for _ in range(6000):
@@ -100,13 +106,10 @@ def our_router(prefill: Server, decode: Server, codec: str) -> contextlib.Abstra
     return server([*KVBATON, "router", *workers, "--codec", codec, "--port", str(port)], port)
 
 
-def stock_router(
-    prefill: Server, bootstrap: int, decode: Server
-) -> contextlib.AbstractContextManager[Server]:
+def vllm_router(*args: str) -> contextlib.AbstractContextManager[Server]:
     port = free_port()
     argv = [
-        *(sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"),
-        *("--kv-connector", "mooncake", "--prefill", prefill.url, str(bootstrap), "--decode", decode.url),
+        *(sys.executable, "-m", "vllm_router.launch_router", *args),
         *("--port", str(port), "--prometheus-port", str(free_port()), "--log-level", "warning"),
     ]
     return server(argv, port)
