@@ -226,6 +226,9 @@ class FakeWorker:
         except asyncio.CancelledError:
             call.cancelled = True
             raise
+        except ConnectionResetError:
+            call.cancelled = True
+            return web.Response()
 
     async def _behave(self, call):
         """A leg that gets no KV uses up none of the script."""

@@ -2,14 +2,17 @@
 
 import json
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
 import openai
 import pytest
 
+from kvbaton.protocol.routes import TRANSFERS_PATH
 from kvbaton.router.probe import PASS_MARK
 from tests import engines
+from tests.engine.handover import Attempt
 from tests.engines import MAX_MODEL_LEN, MODEL
 from tests.router import fake_worker as fake
 from tests.router.rig import counts
@@ -265,6 +268,21 @@ def test_the_fake_worker_says_nothing_that_vllm_does_not(servers, prompt):
     assert real.endswith(fake.DONE.decode())
     for end in (0, -1):
         assert paths(faked[end]) <= paths(payloads(real)[end])
+
+
+def test_the_fake_decode_leg_waits_and_fails_as_a_real_one_does(servers):
+    from vllm.v1.engine.exceptions import EngineDeadError
+
+    assert str(EngineDeadError()) == fake.ENGINE_DEAD
+    invalid, orphan = (Attempt(servers.prefill, servers.decode, salted(TEXT)) for _ in range(2))
+    assert invalid.collect(max_tokens=0)[0] == 400, "refused with no word from prefill"
+    with ThreadPoolExecutor() as threads:
+        collected = threads.submit(orphan.collect)
+        engines.until(lambda: engines.metrics(servers.decode.url)("kvbaton_transfers_open"), "the claim")
+        assert (collected.done(), orphan.receipt()) == (False, None)
+        servers.prefill.private(TRANSFERS_PATH + orphan.id, "DELETE")
+        assert collected.result() == (500, fake.error(500, "Internal server error"))
+    assert orphan.receipt().failure == "the router released the transfer"
 
 
 def test_the_probe_passes_c8_and_fails_two_swapped_heads_by_wide_margins(servers):

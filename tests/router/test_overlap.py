@@ -1,7 +1,11 @@
 """The two legs run side by side, so either can end first, in any way."""
 
+import asyncio
 import json
+import random
+from collections import Counter
 
+import aiohttp
 import pytest
 from msgspec.structs import replace
 
@@ -190,3 +194,45 @@ def test_a_full_decode_stops_drawing_requests_and_holds_no_load_on_prefill(start
     assert (len(full.calls), len(other.calls)) == (1, 3)
     full.proceed.set()
     assert json.load(waiting.getresponse())["choices"][0]["text"] == TEXT
+
+
+def test_under_random_faults_and_cancels_every_transfer_is_collected_or_released(start, monkeypatch):
+    monkeypatch.setattr(prefill_leg, "GRACE_SECONDS", 0.05)
+    rig, chance, endings = start(2, 2), random.Random(0), Counter()
+    faults = [fake.hang_up, fake.reply(500, "Oops"), fake.reply(500, fake.ENGINE_DEAD), fake.reply(429, "No")]
+
+    @fake.at_once
+    async def erratic(call):
+        await asyncio.sleep(chance.random() / 100)
+        if call.collects and chance.random() < 0.9 and (refusal := await fake.collect(call)) is not None:
+            return refusal
+        starved = call.collects and call.params["transfer_id"] not in call.worker.receipts
+        return await (chance.choice(faults) if starved or chance.random() < 0.15 else fake.answer)(call)
+
+    async def client(session):
+        for _ in range(25):
+            body = {"prompt": "Hello", "stream": chance.random() < 0.5}
+            try:
+                async with asyncio.timeout(chance.random() / 20 if chance.random() < 0.3 else None):
+                    response = await session.post(f"{rig.url}/v1/completions", json=body)
+                    text = await response.text()
+            except TimeoutError:
+                endings["left"] += 1
+            else:
+                endings[response.status] += 1
+                assert "The router failed" not in text
+                assert response.status != 200 or text.endswith("[DONE]\n\n") or '"length"' in text
+
+    async def clients():
+        async with aiohttp.ClientSession() as session:
+            await asyncio.gather(*(client(session) for _ in range(8)))
+
+    def unsettled():
+        offered = {transfer for worker in rig.prefills for transfer in ids(worker)}
+        return offered.difference(*(w.released for w in rig.prefills), *(w.receipts for w in rig.decodes))
+
+    for worker in rig.workers:
+        worker.habit = erratic
+    rig.run(clients())
+    assert endings.keys() >= {200, 429, "left"}
+    eventually(lambda: not unsettled())
