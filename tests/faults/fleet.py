@@ -140,12 +140,12 @@ class Router(Program):
 
 class Fleet:
     def __init__(self, make_model, logs):
+        import_vllm(_command("any", "plain", "127.0.0.1")[1])
+        folder = make_model()  # while that goes on, and while its tokenizer can still be fetched
         self.network = network = Network(("router", "plain", *NAMES))
-        import_vllm(_command("any", "plain", network.addresses[OBSERVER])[1])
         links = [*itertools.product((OBSERVER, "router"), NAMES), *itertools.product(NAMES[:2], NAMES[2:])]
         for link in ((OBSERVER, "router"), (OBSERVER, "plain"), *links):
             network.join(*link)
-        folder = make_model()
         self.workers = [Worker(name, network, logs, folder) for name in NAMES]
         self.prefills, self.decodes = self.workers[:2], self.workers[2:]
         self.pairs = list(itertools.product(self.prefills, self.decodes))

@@ -93,7 +93,7 @@ def lose_and_regain(fleet, load, victim, fault, seconds):
 
 def footprints(programs):
     time.sleep(3)  # the router keeps an idle connection for 2 s
-    return {program.name: program.footsay() for program in programs}
+    return {program.name: program.footprint() for program in programs}
 
 
 def verdicts(requests):
