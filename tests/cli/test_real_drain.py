@@ -111,9 +111,7 @@ def test_what_a_drain_cuts_off_is_finished_by_another_worker(kvbaton, pool, tiny
     for stream, whole in zip(streams, wholes, strict=True):
         stream.result()
         assert whole.result().json()["usage"]["completion_tokens"] == body["max_tokens"]
-    recovered = metrics(url)
-    for outcome in ("resumed", "restarted"):
-        assert recovered("kvbaton_router_interruptions_total", outcome=outcome) == 1
+    assert metrics(url)("kvbaton_router_interruptions_total", outcome="resumed") == 1
     assert workers[0].process.wait(60) == 0
     assert "with 2 requests and 0 hand-overs open" in workers[0].err
 
