@@ -1,7 +1,5 @@
 """`kvbaton serve` on real engines, parts of which are killed as they work."""
 
-import os
-import re
 import signal
 
 import httpx
@@ -34,18 +32,17 @@ def test_a_stream_and_serve_outlive_a_killed_rank_and_a_killed_core(kvbaton, poo
     def received():
         return metrics(urls["decode-0"])("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
 
-    body, shared = request(tokens(200), max_tokens=300), set(os.listdir("/dev/shm"))
+    body = request(tokens(200), max_tokens=300)
     expected = answer(url, body)
     old = family("decode-0") + family("prefill-0")
 
     assert answer(url, body, process("decode-0", "Worker_TP1").kill) == expected
     assert metrics(url)("kvbaton_router_interruptions_total", outcome="resumed") == 1
-    serve.warned("decode-0 stopped: .*VllmWorker-1 died.*Restarting it in 1 s")
+    serve.warned("decode-0 stopped: .*Restarting it in 1 s")
     serve.expect("^decode-0 is back. Hand-over prefill-0 -> decode-0 passed", 400)
 
     process("prefill-0", "EngineCore").kill()
     assert answer(url, body) == expected
-    serve.warned("prefill-0 stopped: its engine core ended")
     serve.expect("^prefill-0 is back. Hand-over prefill-0 -> decode-0 passed", 400)
     assert gone(old)
 
@@ -56,5 +53,6 @@ def test_a_stream_and_serve_outlive_a_killed_rank_and_a_killed_core(kvbaton, poo
     serve.process.send_signal(signal.SIGTERM)
     assert serve.process.wait(60) == 0
     assert not serve.processes()
-    assert re.findall(r"(\S+) stopped", serve.err) == ["decode-0", "prefill-0"]
-    print(serve.out, serve.err, set(os.listdir("/dev/shm")) - shared)
+    rank, core = serve.err.splitlines()
+    assert "decode-0 stopped: Worker proc VllmWorker-1 died" in rank
+    assert "prefill-0 stopped: its engine core ended" in core
