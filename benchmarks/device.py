@@ -65,7 +65,7 @@ class Bench:
         rest = tuple(Piece(index, 0, HEADS, 0, TOKENS) for index in range(len(self._shard.planes)))
         frames = []
         while rest:
-            _, runs, _, rest = cut(self._shard, rest, wanted, TOKENS, frame_bytes)
+            _, runs, _, rest = cut(self._shard, rest, wanted, [TOKENS] * len(self._shard.planes), frame_bytes)
             frames.append(runs)
 
         def move() -> None:

@@ -88,7 +88,7 @@ def our_source(pipe: Connection) -> None:
                 sender.close(ending)
             leases.offer(transfer, PROMPT)
             leases.schedule(transfer)
-            sender.advance(transfer, Mark(blocks, tokens + 1, tokens + 1))
+            sender.advance(transfer, Mark(blocks, tokens + 1, tokens + 1), time.monotonic())
         pipe.send(None)
 
 

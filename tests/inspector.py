@@ -1,7 +1,9 @@
 """A vLLM worker extension through which tests look into a real rank's cache, and break its hand-over."""
 
+import os
 import threading
 import time
+from functools import partial
 from unittest import mock
 
 import torch
@@ -48,40 +50,70 @@ class Inspector:
 
     def swap_heads(self):
         """On prefill: send each of the first two heads in the other's place."""
-        kernels = get_kv_transfer_group()._rank.cache.kernels
-        pack = kernels.pack
 
         def swap():
             for cache in self.model_runner.kv_caches:
                 cache[:, [0, 1]] = cache[:, [1, 0]]
 
-        def swapped(*args):
+        def swapped(pack, *args):
             swap()
             finite = pack(*args)
             swap()
             return finite
 
-        mock.patch.object(kernels, "pack", swapped).start()
+        self._pack_between_steps(swapped)
 
     def spoil(self):
         """On prefill: put an infinity among the rows that are about to be packed."""
-        kernels = get_kv_transfer_group()._rank.cache.kernels
-        pack = kernels.pack
 
-        def spoiled(runs, blocks, *rest):
+        def spoiled(pack, runs, blocks, *rest):
             page = self.model_runner.kv_caches[-1][blocks[0], 0].view(-1)
             kept, page[20] = float(page[20]), float("inf")
             finite = pack(runs, blocks, *rest)
             page[20] = kept
             return finite
 
-        mock.patch.object(kernels, "pack", spoiled).start()
+        self._pack_between_steps(spoiled)
+
+    def _pack_between_steps(self, faulty):
+        """A fault that alters the cache while it packs must not alter prefill's own answer."""
+        kernels, lock = get_kv_transfer_group()._rank.cache.kernels, threading.Lock()
+        pack, execute = kernels.pack, self.model_runner.execute_model
+
+        def alone(call, *args, **kwargs):
+            with lock:
+                return call(*args, **kwargs)
+
+        mock.patch.object(kernels, "pack", partial(alone, faulty, pack)).start()
+        mock.patch.object(self.model_runner, "execute_model", partial(alone, execute)).start()
 
     def slow_steps(self):
         """Leave a test the time to act in the middle of a chunked prefill."""
         connector = get_kv_transfer_group()
         wait = connector.wait_for_save
         mock.patch.object(connector, "wait_for_save", side_effect=lambda: (time.sleep(0.3), wait())).start()
+
+    def pause_before_last_layer(self, flag):
+        """On prefill: a step waits there until the file `flag` exists."""
+        last = list(self.model_runner.get_model().model.layers)[-1]
+        forward = last.forward
+
+        def paused(*args, **kwargs):
+            deadline = time.monotonic() + 30
+            while not os.path.exists(flag) and time.monotonic() < deadline:
+                time.sleep(0.02)
+            return forward(*args, **kwargs)
+
+        mock.patch.object(last, "forward", paused).start()
+
+    def count_steps(self):
+        """The steps, empty ones too, since the last call. The first call starts the count."""
+        connector = get_kv_transfer_group()
+        if not isinstance(connector.get_transfer_results, mock.Mock):
+            mock.patch.object(connector, "get_transfer_results", wraps=connector.get_transfer_results).start()
+        steps = connector.get_transfer_results.call_count
+        connector.get_transfer_results.reset_mock()
+        return steps
 
     def fail_reads(self, rank, times):
         """On one decode rank: have the real Mooncake read from an address that is not registered."""

@@ -21,6 +21,8 @@ from kvbaton.protocol.transfer import DecodeParams
 # Dropped: the client left, or decode had the whole prompt in its own cache.
 Outcome = Literal["done", "failed", "dropped"]
 
+_MISSED_RENEWALS = 3  # after which a prefill worker may be frozen
+
 
 @dataclass
 class _Claim:
@@ -30,6 +32,7 @@ class _Claim:
     asked: float
     heard: float
     answer: Grant | Refusal | None = None
+    silent: bool = False
     loading: bool = False
     over: bool = False  # refused or committed, so there is no lease to renew
 
@@ -54,8 +57,12 @@ class Claims(Machine):
         return True
 
     def answer(self, transfer: str) -> Grant | Refusal | None:
-        """None until prefill has scheduled the request, so that no blocks wait on its queue."""
-        return self._claims[transfer].answer
+        """None until prefill has scheduled the request, so that no blocks wait on its queue.
+
+        Also while prefill is silent: its backlog would take the room that other workers' requests need.
+        """
+        claim = self._claims[transfer]
+        return None if claim.silent and not claim.over else claim.answer
 
     def load(self, transfer: str) -> Grant | Refusal:
         """The ranks take over. A later refusal reaches them through `take_cancelled`."""
@@ -86,23 +93,26 @@ class Claims(Machine):
         claim = self._claims.get(message.transfer)
         if claim is None or claim.over or peer != claim.endpoint:
             return
-        claim.heard = now
+        self.news |= claim.silent
+        claim.heard, claim.silent = now, False
         match message:
-            case Grant():
-                claim.answer = message
+            case Grant() if claim.answer is None:
+                claim.answer, self.news = message, True
             case Refusal():
                 self._refuse(claim, message.reason)
             case Committed() if claim.loading:
-                claim.over = True
+                claim.over = self.news = True
             case Committed():
                 self._refuse(claim, "the transfer has already been collected")
-            case Pending(seen=False) if claim.answer is None and now - claim.opened > self.timing.stall:
-                self._refuse(claim, f"the request did not reach prefill within {self.timing.stall:g} s")
+            # Prefill sees a new request only between steps, and on a CPU one can take minutes.
+            case Pending(seen=False) if claim.answer is None and now - claim.opened > self.timing.max_age:
+                self._refuse(claim, f"the request did not reach prefill within {self.timing.max_age:g} s")
 
     def tick(self, now: float) -> None:
         for claim in self._claims.values():
             if claim.over:
                 continue
+            claim.silent = now - claim.heard > _MISSED_RENEWALS * self.timing.renew
             if now - claim.heard > self.timing.lease:
                 self._refuse(claim, f"prefill at {claim.endpoint} did not answer for {self.timing.lease:g} s")
             elif now - claim.asked >= self.timing.renew:
@@ -115,6 +125,6 @@ class Claims(Machine):
 
     def _refuse(self, claim: _Claim, reason: str) -> None:
         claim.answer = Refusal(claim.message.transfer, reason)
-        claim.over = True
+        claim.over = self.news = True
         if claim.loading:
             self._cancelled.append(claim.answer)

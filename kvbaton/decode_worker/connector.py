@@ -13,6 +13,7 @@ from vllm.v1.request import RequestStatus
 from kvbaton.decode_worker.claims import Claims, Outcome
 from kvbaton.decode_worker.rank import DecodeRank
 from kvbaton.decode_worker.receiver import Load
+from kvbaton.decode_worker.room import Demand, Room
 from kvbaton.engine.connector import Connector, RankHandshake
 from kvbaton.engine.identity import prompt_of
 from kvbaton.engine.versions import heed_connector
@@ -34,6 +35,10 @@ class DecodeStep(KVConnectorMetadata):  # type: ignore[misc]
     cancelled: list[Refusal] = field(default_factory=list)
 
 
+def _demand(request: Any, held: int) -> Demand:
+    return Demand(request.num_tokens, request.max_tokens - request.num_output_tokens, held)
+
+
 class DecodeConnector(Connector):
     worker_role = "decode"
 
@@ -46,6 +51,8 @@ class DecodeConnector(Connector):
         self._invalid: dict[str, Refusal] = {}
         self._cached_tokens: dict[str, int] = {}
         self._step = DecodeStep()
+        self._admitted: dict[str, Any] = {}  # the requests that have been given blocks, until they finish
+        self._room: Room | None = None  # of the step that is being scheduled
 
     def on_new_request(self, request: Any) -> None:
         """The claim opens here, since a full scheduler never asks about its waiting requests."""
@@ -82,9 +89,24 @@ class DecodeConnector(Connector):
                 return None, False
             self._cached_tokens[request_id] = num_computed_tokens
             if isinstance(answer, Grant):
-                return missing, True
+                return (missing, True) if self._has_room(request, num_computed_tokens) else (None, False)
         # vLLM has one way to refuse a request that has no blocks yet: a load that fails.
         return 1, True
+
+    def _has_room(self, request: Any, cached_tokens: int) -> bool:
+        manager, config = self._kv_cache_manager, self._vllm_config
+        if self._room is None:
+            admitted = (
+                _demand(other, len(manager.get_blocks(other.request_id).blocks[0]))
+                for other in self._admitted.values()
+            )
+            free, seats = manager.block_pool.get_num_free_blocks(), config.scheduler_config.max_num_seqs
+            self._room = Room(admitted, free, config.cache_config.block_size, seats)
+        if self._room.closed:
+            return False
+        # A cached block that nobody is using counts as free, so a hit on it takes room too.
+        hits = manager.get_computed_blocks(request)[0].blocks[0] if cached_tokens else ()
+        return self._room.admit(_demand(request, sum(block.ref_cnt > 0 for block in hits)))
 
     def _refuse_to_prefill(self, request_id: str) -> None:
         """One such step would spoil its whole batch, be it for a stray request or a preempted one."""
@@ -96,6 +118,14 @@ class DecodeConnector(Connector):
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         request_id = request.request_id
+        if (
+            self._room
+            and not self._room.closed
+            and not num_external_tokens
+            and request_id not in self._admitted
+        ):
+            self._room = None  # it needs no load, so it has taken its blocks unasked
+        self._admitted[request_id] = request
         if not num_external_tokens:
             self._close(request_id, "dropped")
         elif request_id in self._invalid:
@@ -116,7 +146,7 @@ class DecodeConnector(Connector):
         return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
 
     def build_connector_meta(self, scheduler_output: Any) -> DecodeStep:
-        step, self._step = self._step, DecodeStep()
+        step, self._step, self._room = self._step, DecodeStep(), None
         with self._claims.locked() as claims:
             step.cancelled = claims.take_cancelled()
         return step
@@ -128,6 +158,7 @@ class DecodeConnector(Connector):
 
     def _finish(self, request: Any) -> bool:
         """vLLM itself keeps the blocks of a request that is loading, until every rank has reported it."""
+        self._admitted.pop(request.request_id, None)
         failed = request.status == RequestStatus.FINISHED_ERROR
         self._close(request.request_id, "failed" if failed else "dropped")
         return False

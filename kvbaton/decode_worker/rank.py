@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from queue import SimpleQueue
 
 import torch
@@ -13,6 +14,9 @@ from kvbaton.kv_transfer.machine import Timing
 from kvbaton.kv_transfer.node import TICK_SECONDS
 from kvbaton.kv_transfer.rank import POLL_SECONDS, Cache, Rank
 
+# A read is polled at this part of the time for which nothing has landed, so a slow link costs no core.
+_PATIENCE, _LONGEST_POLL_SECONDS = 1 / 16, 0.05
+
 
 class DecodeRank(Rank[Receiver]):
     """`endings` gets each load once, after the last write to its blocks. Only this thread writes them."""
@@ -21,6 +25,8 @@ class DecodeRank(Rank[Receiver]):
         receiver = Receiver(cache.shard, cache.pages[0].block_size, slots, timing, cache.scales)
         super().__init__(receiver, cache, slots, host, transport)
         self.endings: SimpleQueue[Ending] = SimpleQueue()
+        self._due: list[tuple[Future[str | None], Read]] = []  # to start once their peers have answered
+        self._moved = 0.0  # when a read last started or landed
         self._reads: dict[int, Read] = {}  # by Mooncake's handle
         self._fences: dict[str, Fence] = {}  # by request, until its load has ended
         self._ended: list[Ending] = []  # but not yet cleared, as their fences are not passed
@@ -48,8 +54,13 @@ class DecodeRank(Rank[Receiver]):
             self.cache.kernels.unpack(ending.zeros, ending.blocks, torch.empty(0, dtype=torch.uint8))
             self.endings.put(ending)
         if landed:
+            self._moved = time.monotonic()
             return 0.0
-        return POLL_SECONDS if self._reads or self._ended else TICK_SECONDS
+        if self._ended:
+            return POLL_SECONDS
+        if not self._reads and not self._due:
+            return TICK_SECONDS
+        return min(_LONGEST_POLL_SECONDS, max(POLL_SECONDS, (time.monotonic() - self._moved) * _PATIENCE))
 
     def _may_write(self, request_id: str) -> bool:
         return request_id not in self._fences or self._fences[request_id].query()
@@ -59,12 +70,23 @@ class DecodeRank(Rank[Receiver]):
             with self.locked() as receiver:
                 read = receiver.next_read(time.monotonic())
             if read is None:
-                return
-            handle = self.transport.start_read(read.frame.segment, read.frame.address, read.slot, read.size)
-            if handle is None:
-                self._finish(read, succeeded=False)
-            else:
+                break
+            self._moved = time.monotonic()
+            name = self.transport.peers.name(read.frame.segment, read.transfer.load.params.boot_id)
+            self._due.append((name, read))
+        due, self._due = self._due, []
+        for name, read in due:
+            with self.locked() as receiver:
+                wanted = receiver.is_open(read.transfer)
+            if wanted and not name.done():
+                self._due.append((name, read))
+                continue
+            segment = name.result() if wanted else None
+            handle = segment and self.transport.start_read(segment, read.frame.address, read.slot, read.size)
+            if handle:
                 self._reads[handle] = read
+            else:
+                self._finish(read, succeeded=False)
 
     def _finish_one_read(self) -> bool:
         """One at a time, so that frames announced meanwhile go on the wire before the next unpack."""

@@ -1,6 +1,6 @@
 """Decode's rank end: which frame to read next, and when a request's blocks are whole."""
 
-from collections import deque
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +23,7 @@ from kvbaton.protocol.messages import (
     GiveScales,
     Grant,
     Message,
+    Pending,
     Piece,
     Refusal,
     Release,
@@ -52,6 +53,7 @@ class _Source:
 
     wanted: dict[int, Piece]  # by plane
     missing: int  # rows (one head of one token) that are not yet in the cache
+    heard: float
     seen: set[int] = field(default_factory=set)
     sealed: Sealed | None = None
 
@@ -61,7 +63,7 @@ class _Transfer:
     load: Load
     format: Format
     sources: dict[Peer, _Source]
-    started: float
+    started: float  # or when prefill last said that it was still computing
     active: float
     committing: bool = False
     wire_bytes: int = 0
@@ -103,7 +105,8 @@ class Receiver(Machine):
         self._slots = slots
         self._free = list(range(slots.count))
         self._transfers: dict[str, _Transfer] = {}
-        self._announced: deque[tuple[_Transfer, Peer, Frame]] = deque()
+        self._held = Counter[str]()  # slots by prefill's boot id
+        self._announced: list[tuple[_Transfer, Peer, Frame]] = []
         self._ended: list[Ending] = []
         self._receipts = Endings[Receipt]()
 
@@ -118,7 +121,7 @@ class Receiver(Machine):
             return
         for rank, pieces in plan(shard, len(load.grant.ranks), load.start, load.stop).items():
             peer, size = load.grant.ranks[rank], self._slots.size
-            sources[peer] = _Source({piece.plane: piece for piece in pieces}, _rows(pieces))
+            sources[peer] = _Source({piece.plane: piece for piece in pieces}, _rows(pieces), now)
             fetch = Fetch(
                 params.transfer_id, load.decode_boot, shard.rank, pieces, wanted, size, params.measure
             )
@@ -134,11 +137,14 @@ class Receiver(Machine):
         self._receipts.record(refusal.transfer, Receipt(refusal.reason))
 
     def next_read(self, now: float) -> Read | None:
-        """Take a slot for the oldest announced frame."""
-        while self._announced and self._free:
-            transfer, peer, frame = self._announced.popleft()
-            if not self._is_open(transfer):
+        """Take a slot for an announced frame: the oldest of the transfers with the fewest reads in flight."""
+        for announced in sorted(self._announced, key=lambda each: each[0].reads):
+            transfer, peer, frame = announced
+            prefill = transfer.load.params.boot_id
+            # A read cannot be called off, so a frozen worker keeps its slots until Mooncake gives up.
+            if not self.is_open(transfer) or not self._slots.may_take(self._held[prefill], len(self._free)):
                 continue
+            self._announced.remove(announced)
             runs, size = codec.runs(self._shard, frame.pieces, transfer.format)
             if size > self._slots.size:
                 self._end(transfer, f"prefill announced a frame of {size} bytes, which fits no slot")
@@ -146,6 +152,7 @@ class Receiver(Machine):
             if not transfer.reads:
                 transfer.wire_seconds -= now
             transfer.reads += 1
+            self._held[prefill] += 1
             return Read(transfer, peer, frame, runs, size, self._free.pop())
         return None
 
@@ -155,7 +162,7 @@ class Receiver(Machine):
         transfer.reads -= 1
         if not transfer.reads:
             transfer.wire_seconds += now
-        if not self._is_open(transfer):
+        if not self.is_open(transfer):
             return False
         if not succeeded:
             self._end(transfer, f"Mooncake could not read from {read.frame.segment}")
@@ -172,7 +179,8 @@ class Receiver(Machine):
         """Return the slot of a read that has landed and, if it was to be, has been unpacked."""
         self._free.append(read.slot)
         transfer, pieces = read.transfer, read.frame.pieces
-        if self._is_open(transfer):
+        self._held -= Counter([transfer.load.params.boot_id])
+        if self.is_open(transfer):
             raw = sum(_rows((piece,)) * self._shard.planes[piece.plane].row_bytes for piece in pieces)
             transfer.wire_bytes += read.size
             transfer.raw_bytes += raw
@@ -191,6 +199,8 @@ class Receiver(Machine):
             return
         source = transfer.sources.get(peer)
         verdict = transfer.committing and peer == transfer.load.params.endpoint
+        if source:
+            source.heard = now
         match message:
             case Frame() if source and message.index not in source.seen:
                 source.seen.add(message.index)
@@ -198,6 +208,10 @@ class Receiver(Machine):
                     self._announced.append((transfer, peer, message))
                 else:
                     self._end(transfer, "prefill announced rows that were not asked for")
+            case Pending() if source:
+                # The ranks of a prefill that waits for a frozen one would otherwise vouch for it.
+                heard = min((one.heard for one in transfer.sources.values() if one.missing), default=now)
+                transfer.started, transfer.active = max(transfer.started, heard), max(transfer.active, heard)
             case AskScales() if source:
                 for part in self._scales.parts:
                     self.send(peer, GiveScales(message.transfer, self._scales.digest, part))
@@ -221,7 +235,7 @@ class Receiver(Machine):
         figures = {**self.counts, **slots, "transfers_open": len(self._transfers)}
         return Report(transfer, figures, receipt=self._receipts.get(transfer))
 
-    def _is_open(self, transfer: _Transfer) -> bool:
+    def is_open(self, transfer: _Transfer) -> bool:
         return self._transfers.get(transfer.load.params.transfer_id) is transfer
 
     def _commit_if_whole(self, transfer: _Transfer) -> None:
@@ -233,6 +247,7 @@ class Receiver(Machine):
     def _end(self, transfer: _Transfer, failure: str | None) -> None:
         load, name = transfer.load, transfer.load.params.transfer_id
         del self._transfers[name]
+        self._announced = [each for each in self._announced if each[0] is not transfer]
         if failure:
             for peer in (*transfer.sources, load.params.endpoint):
                 self.send(peer, Release(name, failure))

@@ -105,7 +105,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             # is a claimant of its own, with its own share of the slots.
             boot_id = (whole if self.worker_role == "prefill" else descriptor).boot_id
             descriptor = msgspec.structs.replace(whole, boot_id=boot_id)
-        self._node = node = Node(make(descriptor, ranks, Timing()), sockets)
+        self._node = node = Node(make(descriptor, ranks, Timing()), sockets, patches.doze_while_waiting())
         node.start()
         return node
 
@@ -124,7 +124,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def _finish(self, request: Any) -> bool:
         """True if the request's blocks must outlive it."""
 
-    # Neither side does anything inside the forward pass, so it may run as a captured graph.
+    # Neither side needs a hook inside the forward pass, so it may run as a captured graph.
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         pass

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvbaton.spec.group import CPU_RAY_VARIABLE
@@ -10,20 +10,20 @@ from kvbaton.spec.group import CPU_RAY_VARIABLE
 
 def apply() -> None:
     """vLLM calls this in each process, also of servers that are not ours, so the launch must ask for it."""
-    if os.environ.get("KVBATON_SHARED_CORES") == "1":
-        _stop_spinning()
+    if shared := os.environ.get("KVBATON_SHARED_CORES"):
+        _read_queues_asleep()
+        if shared == "1":
+            # The shared-memory all-reduce spins; gloo sleeps. Five times the token rate at TP 3 on 2 cores.
+            _reduce_over_gloo()
     if os.environ.get(CPU_RAY_VARIABLE) == "1":
         # On Ray, vLLM takes the ranks of different nodes for neighbours that can share memory.
         _reduce_over_gloo()
 
 
-def _stop_spinning() -> None:
-    """vLLM assumes a core per process. With fewer, a rank that spins starves the rank that it waits for."""
+def _read_queues_asleep() -> None:
+    """Queue readers spin for a second after each message. On a CPU, that takes a core from the model."""
     from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 
-    # The shared-memory all-reduce spins and gloo sleeps: five times the token rate at TP 3 on 2 cores.
-    _reduce_over_gloo()
-    # Queue readers spin for a second after each message.
     SpinCondition.__init__ = functools.partialmethod(SpinCondition.__init__, busy_loop_s=0.0)
 
 
@@ -31,6 +31,24 @@ def _reduce_over_gloo() -> None:
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
     CpuCommunicator._all_group_ranks_share_shm_group_name = lambda self: False
+
+
+def doze_while_waiting() -> Callable[[], None]:
+    """An engine that only waits for a hand-over burns a core on empty steps. Returns the call that wakes it.
+
+    Data-parallel ranks that share experts are left alone: they must all step while any has work.
+    """
+    from vllm.v1.engine.core import DPEngineCoreProc, EngineCoreProc
+
+    from kvbaton.engine.doze import Doze
+
+    doze, step = Doze(), EngineCoreProc._process_engine_step
+
+    def process_engine_step(core: Any) -> bool:
+        return bool(step(core)) if isinstance(core, DPEngineCoreProc) else doze.step(step, core)
+
+    EngineCoreProc._process_engine_step = process_engine_step
+    return doze.wake
 
 
 def resume_answers(state: Any) -> None:

@@ -15,6 +15,14 @@ class Slots:
     count: int = 8
     size: int = 16 << 20  # bytes in each, and so in the largest frame
 
+    @staticmethod
+    def may_take(held: int, free: int) -> bool:
+        """Whether a peer that holds `held` slots gets another.
+
+        One alone gets half of them, a second half of the rest, and so on, so a frozen peer leaves some over.
+        """
+        return held < free
+
     def figures(self, free: int) -> dict[str, int]:
         return {"buffer_bytes": self.count * self.size, "buffer_slots_in_use": self.count - free}
 

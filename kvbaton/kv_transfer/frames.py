@@ -16,8 +16,8 @@ class Cut(NamedTuple):
     rest: tuple[Piece, ...]
 
 
-def cut(shard: Shard, unsent: Sequence[Piece], wanted: Format, sendable: int, budget: int) -> Cut:
-    """The next frame: rows below token `sendable`, in order, in at most `budget` bytes.
+def cut(shard: Shard, unsent: Sequence[Piece], wanted: Format, sendable: Sequence[int], budget: int) -> Cut:
+    """The next frame: each plane's rows below its token in `sendable`, in order, in at most `budget` bytes.
 
     Pieces are split only between groups, so that no group's scales travel twice. The frame is empty when
     nothing is sendable, or when not even one group fits.
@@ -27,7 +27,7 @@ def cut(shard: Shard, unsent: Sequence[Piece], wanted: Format, sendable: int, bu
     rest: list[Piece] = []
     size = 0
     for index, piece in enumerate(unsent):
-        limit = stop = min(piece.stop, sendable)
+        limit = stop = min(piece.stop, sendable[piece.plane])
         while stop > piece.start:
             taken = piece._replace(stop=stop)
             more, end = codec.runs(shard, [taken], wanted, size)

@@ -18,7 +18,7 @@ class Timing:
 
     renew: float = 1.0  # between decode's claims
     lease: float = 20.0  # either scheduler gives up on the other after this much silence
-    unread: float = 20.0  # a slot may be revoked after this, if another transfer waits for it
+    unread: float = 5.0  # a slot may be revoked after this, if another transfer waits for it
     stall: float = 60.0  # a rank gives up when its peer has moved nothing for this long
     max_age: float = 300.0  # no renewal holds blocks for longer
 
@@ -30,6 +30,7 @@ class Machine(ABC):
         self.timing = timing
         self.outbox: list[tuple[Peer, Message]] = []
         self.counts: Counter[str] = Counter()
+        self.news = False  # set when the engine's next step has something to act on
 
     def send(self, peer: Peer, message: Message) -> None:
         self.outbox.append((peer, message))

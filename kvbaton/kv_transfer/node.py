@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from kvbaton.kv_transfer.machine import Machine
@@ -20,13 +20,15 @@ TICK_SECONDS = 0.25
 class Node(Generic[M]):
     """Only the node's thread touches the sockets, and nothing slow runs under the lock.
 
-    An engine step that enters `locked()` therefore never waits for the network or for a kernel.
+    An engine step that enters `locked()` therefore never waits for the network or for a kernel. `wake_engine`
+    is called when the machine has news.
     """
 
-    def __init__(self, machine: M, sockets: Sockets) -> None:
+    def __init__(self, machine: M, sockets: Sockets, wake_engine: Callable[[], None] = lambda: None) -> None:
         self.address = sockets.address
         self._machine = machine
         self._sockets = sockets
+        self._wake_engine = wake_engine
         self._lock = threading.Lock()
         self._stopping = False
         self._crash: Exception | None = None
@@ -63,8 +65,11 @@ class Node(Generic[M]):
         """Send what the machine has queued. For the node's thread only."""
         with self._lock:
             outbox, self._machine.outbox = self._machine.outbox, []
+            news, self._machine.news = self._machine.news, False
         for peer, message in outbox:
             self._sockets.send(peer, message)
+        if news:
+            self._wake_engine()
 
     def _run(self) -> None:
         machine = self._machine
@@ -84,7 +89,7 @@ class Node(Generic[M]):
                     next_tick = now + TICK_SECONDS
                     with self._lock:
                         machine.tick(now)
-                    # A rank's transfer ends by `max_age`, and a scheduler's renews, so none is cut off.
+                    # An open transfer hears from its peer far more often, so none is cut off.
                     self._sockets.hang_up_idle(machine.timing.max_age)
                 wait = self.work()
                 self.flush()

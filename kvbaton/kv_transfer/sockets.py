@@ -59,6 +59,8 @@ class Sockets:
                 for _ in range(_BATCH):
                     parts = ready.recv_multipart(zmq.NOBLOCK)
                     peer: Peer = self._addresses.get(ready) or parts[0]
+                    if isinstance(peer, str):
+                        self._last_used[peer] = time.monotonic()
                     try:
                         received.append((peer, messages.decode(parts[-1], self._secret)))
                     except ValueError as error:

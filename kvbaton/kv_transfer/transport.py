@@ -11,6 +11,7 @@ import torch
 
 from kvbaton.errors import KvbatonError
 from kvbaton.kv_transfer.buffer import HOST, Slots, UnifiedBuffer
+from kvbaton.kv_transfer.peers import Peers
 from kvbaton.protocol.addresses import with_port
 
 # Mooncake takes its settings from the environment, where a user's own value wins.
@@ -70,9 +71,13 @@ class Transport:
         if self._engine.register_memory(self.buffer.address, self.buffer.size):
             raise KvbatonError(f"Mooncake could not register {self.buffer.size} bytes; {cure}")
         self.segment = with_port(host, self._engine.get_rpc_port())
+        self.peers = Peers(lambda segment: not self._engine.send_probe(segment))
 
     def start_read(self, segment: str, address: int, slot: int, size: int) -> int | None:
-        """Begin to copy a peer's bytes into one of our slots. None if it could not begin."""
+        """Begin to copy a peer's bytes into one of our slots. None if it could not begin.
+
+        `segment` is a name from `peers`.
+        """
         local = self.buffer.slots[slot].data_ptr()
         handle: int = self._engine.batch_transfer_async_read(segment, [local], [address], [size])
         return handle or None

@@ -15,6 +15,7 @@ from kvbaton.engine.identity import prompt_of
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
 from kvbaton.kv_transfer.rank import Cache
+from kvbaton.prefill_worker.layers import Layers
 from kvbaton.prefill_worker.leases import Leases
 from kvbaton.prefill_worker.rank import PrefillRank
 from kvbaton.prefill_worker.sender import Mark
@@ -47,17 +48,21 @@ class PrefillConnector(Connector):
         if not (request.kv_transfer_params or {}).get("do_remote_decode"):
             return
         try:
-            transfer = msgspec.convert(request.kv_transfer_params, PrefillParams).transfer_id
+            params = msgspec.convert(request.kv_transfer_params, PrefillParams)
         except msgspec.ValidationError as error:
             logger.warning("No KV is offered for a request with bad kv_transfer_params: %r", str(error))
             return
         prompt = prompt_of(request)
         with self._leases.locked() as leases:
-            if leases.offer(transfer, prompt):
-                self._running[request.request_id] = (transfer, request)
+            blocks = -(-request.num_prompt_tokens // leases.descriptor.block_size)
+            if leases.offer(params.transfer_id, prompt, params.collector, blocks):
+                self._running[request.request_id] = (params.transfer_id, request)
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
-        return 0, False
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        """None passes the request over, and those behind it go first."""
+        transfer, _ = self._running.get(request.request_id, ("", None))
+        with self._leases.locked() as leases:
+            return (0 if leases.may_start(transfer, self._kv_cache_config.num_blocks) else None), False
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         pass
@@ -101,6 +106,8 @@ class PrefillConnector(Connector):
     ) -> PrefillRank:
         self._rank = PrefillRank(cache, host, transport, slots, timing)
         self._freed: set[str] = set()
+        # With micro-batches, a layer's hook fires when only a part of the step's rows are written.
+        self._layers = Layers(() if self._vllm_config.parallel_config.use_ubatching else cache.shard.planes)
         return self._rank
 
     def bind_connector_metadata(self, connector_metadata: PrefillStep) -> None:
@@ -108,6 +115,14 @@ class PrefillConnector(Connector):
         # A pack that is under way may still read these blocks, but its transfer can no longer be committed.
         self._freed |= connector_metadata.freed
         self._rank.end(connector_metadata.closed)
+        # Nothing is ready yet, but from now on the rank can tell decode that it is computing.
+        self._rank.advance(connector_metadata.marks, frozenset())
+        self._layers.begin(len(connector_metadata.marks), time.monotonic())
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        """In a captured graph this is never called, and a chunk leaves when its step ends."""
+        if planes := self._layers.written(layer_name, time.monotonic()):
+            self._rank.advance(self._get_connector_metadata().marks, planes)
 
     def wait_for_save(self) -> None:
         self._rank.advance(self._get_connector_metadata().marks)

@@ -5,6 +5,7 @@ and the rank hears of it a step later.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from kvbaton.kv_transfer.machine import Endings, Machine, Peer, Timing
@@ -26,6 +27,8 @@ from kvbaton.protocol.messages import (
 @dataclass
 class _Offer:
     prompt: Prompt
+    collector: str
+    blocks: int
     scheduled: bool = False
     claimant: tuple[str, Peer] | None = None  # decode's boot id, and the way back to it
     committed: set[int] = field(default_factory=set)
@@ -42,12 +45,35 @@ class Leases(Machine):
         self._offers: dict[str, _Offer] = {}
         self._endings = Endings[Committed | Refusal]()
         self._closed: list[Committed | Refusal] = []
+        self._uncollected = Counter[str]()  # blocks by collector
+        self._first_in_line: dict[str, str] = {}  # by collector: the transfer that waits for its share
+        # Claims that came before their offers, as they do while a step runs, each with the time it came.
+        self._early: dict[str, tuple[Peer, Claim, float]] = {}
 
-    def offer(self, transfer: str, prompt: Prompt) -> bool:
+    def offer(self, transfer: str, prompt: Prompt, collector: str = "", blocks: int = 0) -> bool:
         """False if the id is in use or has ended: the request then runs with nothing held for it."""
         if transfer in self._offers or transfer in self._endings:
             return False
-        self._offers[transfer] = _Offer(prompt)
+        self._offers[transfer] = _Offer(prompt, collector, blocks)
+        if early := self._early.pop(transfer, None):
+            self.receive(*early)
+        return True
+
+    def may_start(self, transfer: str, capacity: int) -> bool:
+        """False while its collector has left too much of our `capacity` blocks waiting.
+
+        A decode worker that is full or frozen thus pins about half of what the others leave, and no more.
+        """
+        offer = self._offers.get(transfer)
+        if offer is None:
+            return True
+        # Shorter prompts would otherwise take each bit of slack, and starve a long one.
+        if self._first_in_line.setdefault(offer.collector, transfer) != transfer:
+            return False
+        waiting = self._uncollected[offer.collector]
+        if waiting and waiting + offer.blocks > capacity - self._uncollected.total():
+            return False
+        del self._first_in_line[offer.collector]
         return True
 
     def schedule(self, transfer: str) -> bool:
@@ -64,6 +90,7 @@ class Leases(Machine):
         offer = self._offers.get(transfer)
         if offer:
             offer.finished = offer.renewed = now
+            self._uncollected[offer.collector] += offer.blocks
         return offer is not None
 
     def revoke(self, transfer: str, reason: str) -> None:
@@ -85,6 +112,7 @@ class Leases(Machine):
                 self.revoke(message.transfer, message.reason)
 
     def tick(self, now: float) -> None:
+        self._early = {name: one for name, one in self._early.items() if now - one[2] <= self.timing.lease}
         for transfer, offer in list(self._offers.items()):
             if now - offer.finished > self.timing.max_age:
                 reason = f"the lease reached its maximum age of {self.timing.max_age:g} s"
@@ -107,7 +135,10 @@ class Leases(Machine):
             return Refusal(transfer, reason)
         offer = self._offers.get(transfer)
         if offer is None:
-            return self._endings.get(transfer) or Pending(transfer, seen=False)
+            if ending := self._endings.get(transfer):
+                return ending
+            self._early[transfer] = (peer, claim, now)
+            return Pending(transfer, seen=False)
         if reason := difference(offer.prompt, claim.prompt):
             return Refusal(transfer, f"the request's {reason}")
         if offer.claimant and offer.claimant[0] != claim.decode_boot:
@@ -129,8 +160,15 @@ class Leases(Machine):
     def _end(self, ending: Committed | Refusal) -> None:
         # Recorded even with no offer, since a release can overtake its own request.
         self._endings.record(ending.transfer, ending)
+        if early := self._early.pop(ending.transfer, None):
+            self.send(early[0], ending)
         if offer := self._offers.pop(ending.transfer, None):
             self._closed.append(ending)
+            self.news = True
+            if self._first_in_line.get(offer.collector) == ending.transfer:
+                del self._first_in_line[offer.collector]
+            if offer.finished != math.inf:
+                self._uncollected -= Counter({offer.collector: offer.blocks})
             self.counts["handovers_done" if isinstance(ending, Committed) else "handovers_dropped"] += 1
             if offer.claimant:
                 self.send(offer.claimant[1], ending)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from kvbaton.kernels.reference import squared_error
 from kvbaton.kernels.wire import Fence
@@ -17,28 +17,34 @@ from kvbaton.protocol.messages import Committed, Refusal
 class PrefillRank(Rank[Sender]):
     def __init__(self, cache: Cache, host: str, transport: str, slots: Slots, timing: Timing) -> None:
         super().__init__(Sender(cache.shard, slots, timing), cache, slots, host, transport)
-        self._steps: deque[tuple[Fence, dict[str, Mark]]] = deque()  # still on the device; under the lock
+        # Still on the device. Under the lock.
+        self._steps: deque[tuple[Fence, dict[str, Mark], Set[int] | None]] = deque()
 
-    def advance(self, marks: Mapping[str, Mark]) -> None:
-        """For the engine's thread, once it has queued a step. The marks hold when the device has run it."""
+    def advance(self, marks: Mapping[str, Mark], planes: Set[int] | None = None) -> None:
+        """For the engine's thread, once it has queued a step, or the part of one that writes `planes`.
+
+        The marks hold when the device has run that.
+        """
         if marks:
             fence = self.cache.kernels.fence()
             with self.locked(wake=True):
-                self._steps.append((fence, dict(marks)))
+                self._steps.append((fence, dict(marks), planes))
 
     def end(self, endings: Sequence[Committed | Refusal]) -> None:
         with self.locked(wake=bool(endings)) as sender:
             for ending in endings:
                 sender.close(ending)
-                for _, marks in self._steps:
+                for _, marks, _ in self._steps:
                     marks.pop(ending.transfer, None)
 
     def work(self) -> float:
         with self.locked() as sender:
+            now = time.monotonic()
             while self._steps and self._steps[0][0].query():
-                for transfer, mark in self._steps.popleft()[1].items():
-                    sender.advance(transfer, mark)
-            pack = sender.next_pack(time.monotonic())
+                _, marks, planes = self._steps.popleft()
+                for transfer, mark in marks.items():
+                    sender.advance(transfer, mark, now, planes)
+            pack = sender.next_pack(now)
         if pack is None:
             return POLL_SECONDS if self._steps else TICK_SECONDS
         runs, wire = pack.cut.runs, self.buffer.slots[pack.slot]

@@ -1,6 +1,7 @@
 """Prefill's rank end: which frame to pack next, and when a slot is free again."""
 
 from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 from kvbaton.kernels.wire import DTYPES, INT8, Blocks, Scales
@@ -18,6 +19,7 @@ from kvbaton.protocol.messages import (
     Frame,
     GiveScales,
     Message,
+    Pending,
     Piece,
     Refusal,
     Release,
@@ -25,17 +27,26 @@ from kvbaton.protocol.messages import (
     Sealed,
 )
 
-# A stream's frames start at this part of a slot and double, so the link does not idle behind the first pack.
-_FIRST_FRAME = 16
+# A stream's frames start at this part of a slot, so the link does not idle behind the first pack. They double
+# while each is read quickly, and halve when one is slow: a short prompt waits for the frames ahead of it.
+_SMALLEST_FRAME = 16
+_QUICK_SECONDS, _SLOW_SECONDS = 0.1, 0.4
 
 
 @dataclass(frozen=True)
 class Mark:
-    """The ready mark of one request: every plane holds its first `ready` tokens."""
+    """The ready mark of one request: after its step, every plane holds its first `ready` tokens."""
 
     blocks: Blocks
     prompt_tokens: int
     ready: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Progress:
+    mark: Mark
+    sendable: list[int]  # by plane
+    time: float
 
 
 @dataclass(eq=False)
@@ -46,9 +57,11 @@ class _Stream:
     fetch: Fetch
     unsent: tuple[Piece, ...]
     active: float  # when it was asked for, or its decode worker last returned a credit
+    budget: int  # for its next frame, in bytes
     frames: int = 0
+    drained: _Progress | None = None  # all that was sendable by then has been packed
     scales: Scales | None = None
-    unread: dict[int, int] = field(default_factory=dict)  # slot by frame index
+    unread: dict[int, tuple[int, float]] = field(default_factory=dict)  # (slot, when packed) by frame index
     error_energy: float = 0.0
     signal_energy: float = 0.0
 
@@ -71,14 +84,23 @@ class Sender(Machine):
         self._shard = shard
         self._slots = slots
         self._free = list(range(slots.count))  # a stack, so that a light load stays in warm memory
-        self._marks: dict[str, Mark] = {}
+        self._marks: dict[str, _Progress] = {}
         # Kept until `close`, so that a repeated Fetch cannot start again what has lost a slot.
         self._failures: dict[str, str] = {}
         self._streams: dict[tuple[str, int], _Stream] = {}  # in the order of their turns
         self._book = ScaleBook(shard)
+        self._reassured = float("-inf")
 
-    def advance(self, transfer: str, mark: Mark) -> None:
-        self._marks[transfer] = mark
+    def advance(self, transfer: str, mark: Mark, now: float, planes: Set[int] | None = None) -> None:
+        """The mark's step has run, or so far has written only `planes`."""
+        rows, earlier = codec.sendable(mark.ready, mark.prompt_tokens), self._marks.get(transfer)
+        if planes is None:
+            sendable = [rows] * len(self._shard.planes)
+        else:
+            sendable = list(earlier.sendable) if earlier else [0] * len(self._shard.planes)
+            for plane in planes:
+                sendable[plane] = rows
+        self._marks[transfer] = _Progress(mark, sendable, now)
 
     def close(self, ending: Committed | Refusal) -> None:
         """The scheduler has ended the offer."""
@@ -93,29 +115,30 @@ class Sender(Machine):
             self._failures.setdefault(transfer, reason)
         for key in [key for key in self._streams if key[0] == transfer]:
             stream = self._streams.pop(key)
-            self._free += stream.unread.values()
+            self._free += (slot for slot, _ in stream.unread.values())
             if stream.unsent or stream.unread:
                 self.send(stream.peer, Refusal(transfer, reason))
 
     def next_pack(self, now: float) -> Pack | None:
-        """Take a slot for the next stream that has rows ready, in turn."""
+        """Take a slot for a stream that has rows ready: the one with the fewest in flight, else in turn."""
         held = Counter[str]()
         for stream in self._streams.values():
             held[stream.fetch.decode_boot] += len(stream.unread)
-        for key, stream in list(self._streams.items()):
-            mark = self._marks.get(key[0])
-            if key not in self._streams or not self._has_scales(stream, now) or mark is None:
+        for key, stream in sorted(self._streams.items(), key=lambda item: len(item[1].unread)):
+            progress, holds = self._marks.get(key[0]), held[stream.fetch.decode_boot]
+            if key not in self._streams or not self._has_scales(stream, now):
                 continue
-            sendable = codec.sendable(mark.ready, mark.prompt_tokens)
-            if not any(piece.start < sendable for piece in stream.unsent):
+            if progress is None or stream.drained is progress:
                 continue
-            # One decode worker gets half the slots at most, so a frozen one cannot stop the others.
-            if held[stream.fetch.decode_boot] >= max(1, self._slots.count // 2):
+            if holds and not self._slots.may_take(holds, len(self._free)):
+                continue
+            if not any(piece.start < progress.sendable[piece.plane] for piece in stream.unsent):
+                stream.drained = progress
                 continue
             if not self._free:
                 self._revoke_unread(now)
                 return None
-            if pack := self._pack(stream, mark, sendable, now):
+            if pack := self._pack(stream, progress, now):
                 self._streams[key] = self._streams.pop(key)
                 return pack
         return None
@@ -147,6 +170,9 @@ class Sender(Machine):
         for (transfer, _), stream in list(self._streams.items()):
             if transfer not in self._marks and now - stream.active > self.timing.stall:
                 self.fail(transfer, "prefill does not know the transfer")
+        if now - self._reassured >= self.timing.renew:
+            self._reassured = now
+            self._reassure(now)
 
     def report(self, transfer: str) -> Report:
         transfers = len(self._marks.keys() | {key[0] for key in self._streams})
@@ -157,7 +183,20 @@ class Sender(Machine):
         if reason := self._failures.get(fetch.transfer) or self._fault(fetch):
             self.send(peer, Refusal(fetch.transfer, reason))
         else:
-            self._streams.setdefault((fetch.transfer, fetch.rank), _Stream(peer, fetch, fetch.pieces, now))
+            stream = _Stream(peer, fetch, fetch.pieces, now, self._largest(fetch) // _SMALLEST_FRAME)
+            self._streams.setdefault((fetch.transfer, fetch.rank), stream)
+
+    def _largest(self, fetch: Fetch) -> int:
+        return min(self._slots.size, fetch.frame_bytes)
+
+    def _reassure(self, now: float) -> None:
+        """A long prefill is no stalled hand-over, unless the engine itself has stopped moving."""
+        for (transfer, _), stream in self._streams.items():
+            progress = self._marks.get(transfer)
+            if progress is None or stream.unread or now - progress.time > self.timing.max_age:
+                continue
+            if min(progress.sendable) < progress.mark.prompt_tokens:
+                self.send(stream.peer, Pending(transfer, seen=True))
 
     def _fault(self, fetch: Fetch) -> str | None:
         planes, wanted = self._shard.planes, fetch.format
@@ -186,14 +225,15 @@ class Sender(Machine):
             self.send(stream.peer, AskScales(stream.fetch.transfer))
         return stream.scales is not None
 
-    def _pack(self, stream: _Stream, mark: Mark, sendable: int, now: float) -> Pack | None:
-        fetch = stream.fetch
+    def _pack(self, stream: _Stream, progress: _Progress, now: float) -> Pack | None:
+        fetch, mark = stream.fetch, progress.mark
         if fetch.format.prompt_tokens != mark.prompt_tokens:
             self.fail(fetch.transfer, f"the prompt's length differs: prefill has {mark.prompt_tokens} tokens")
             return None
-        largest = min(self._slots.size, fetch.frame_bytes)
-        for budget in (min(largest, largest // _FIRST_FRAME << min(stream.frames, 8)), largest):
-            frame = cut(self._shard, stream.unsent, fetch.format, sendable, budget)
+        largest = self._largest(fetch)
+        for doublings in range(_SMALLEST_FRAME.bit_length() + 1):  # until one group fits
+            budget = min(largest, stream.budget << doublings)
+            frame = cut(self._shard, stream.unsent, fetch.format, progress.sendable, budget)
             if frame.pieces:
                 break
         else:
@@ -202,7 +242,7 @@ class Sender(Machine):
         if not stream.unread:
             stream.active = now
         pack = Pack(fetch, stream.frames, self._free.pop(), frame, mark.blocks, stream.scales)
-        stream.unsent, stream.unread[pack.index] = frame.rest, pack.slot
+        stream.unsent, stream.unread[pack.index] = frame.rest, (pack.slot, now)
         stream.frames += 1
         return pack
 
@@ -210,7 +250,13 @@ class Sender(Machine):
         stream = self._streams.get((credit.transfer, credit.rank))
         if stream is None or credit.index not in stream.unread:
             return
-        self._free.append(stream.unread.pop(credit.index))
+        slot, packed = stream.unread.pop(credit.index)
+        self._free.append(slot)
+        largest = self._largest(stream.fetch)
+        if now - packed < _QUICK_SECONDS:
+            stream.budget = min(largest, stream.budget * 2)
+        elif now - packed > _SLOW_SECONDS:
+            stream.budget = max(largest // _SMALLEST_FRAME, stream.budget // 2)
         for other in self._streams.values():
             if other.fetch.decode_boot == stream.fetch.decode_boot:
                 other.active = now

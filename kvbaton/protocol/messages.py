@@ -5,6 +5,7 @@
     decode rank      -- Fetch -->                              prefill rank
                      <-- AskScales -- (only for an int8 cache whose scales prefill has not seen)
                      -- GiveScales -->
+                     <-- Pending --   (each second, while rows are still to be computed)
                      <-- Frame --     (read over Mooncake)
                      -- Credit -->
                      <-- Sealed or Refusal --
@@ -72,7 +73,7 @@ class Claim(_Message, frozen=True):
 
 
 class Pending(_Message, frozen=True):
-    """Prefill has not scheduled the request yet, or has not even seen it."""
+    """Prefill has not scheduled the request, or has not even seen it. From a rank: it is still computing."""
 
     seen: bool
 

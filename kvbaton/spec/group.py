@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvbaton.errors import KvbatonError
 from kvbaton.protocol.addresses import with_port
-from kvbaton.protocol.cluster import ENGINE_PORTS
 from kvbaton.spec.deployment import Accelerator, Workers
 
 # Where the nodes meet on the leader, counted from the port of its API. The next one is the control port.
@@ -20,19 +18,6 @@ class Place:
 
     rank: int = 0
     leader: str = ""  # the IP address of the node with rank 0, which that node itself may leave empty
-
-    def checked(self, workers: Workers, address: str, port: int) -> "Place":
-        """With the leader filled in. `address` is this node's own."""
-        if not 0 <= self.rank < workers.nodes:
-            raise KvbatonError(f"the node's rank is {self.rank}: give one from 0 to {workers.nodes - 1}")
-        if self.rank and not self.leader:
-            raise KvbatonError(f"node {self.rank} has no leader: give the address of the node with rank 0")
-        if workers.nodes > 1 and not 0 < port <= 2**16 - ENGINE_PORTS:
-            raise KvbatonError(
-                f"the port is {port}, but an engine on several nodes takes {ENGINE_PORTS} ports from it "
-                f"upward: give every node the same one, from 1 to {2**16 - ENGINE_PORTS}"
-            )
-        return Place(self.rank, self.leader or address)
 
 
 ALONE = Place()

@@ -70,7 +70,7 @@ def launch(
     """`host` is this node's IP address. `port` is that of the leader's HTTP server, on every node."""
     workers, theirs = spec.workers(role), spec.args_of(role)
     address = machine.address or host
-    place = place.checked(workers, address, port)
+    place = Place(place.rank, place.leader or address)
     backend = flag_value(theirs, "--distributed-executor-backend")
     if backend is not None and (backend == "ray") != (workers.executor == "ray"):
         raise KvbatonError(
@@ -154,8 +154,7 @@ def _cpu_env(workers: Workers, theirs: tuple[str, ...], machine: Machine) -> dic
     env = {name: machine.settings.get(name, value) for name, value in defaults.items()}
     if _rank_joins_scheduler(workers, machine):
         env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    if machine.ranks * _threads(env["OMP_NUM_THREADS"]) > machine.cores:
-        env["KVBATON_SHARED_CORES"] = "1"
+    env["KVBATON_SHARED_CORES"] = str(int(machine.ranks * _threads(env["OMP_NUM_THREADS"]) > machine.cores))
     return env
 
 

@@ -311,10 +311,10 @@ def test_spare_blocks_for_speculation_do_not_shift_the_pairing(pool):
 @pytest.mark.slow
 @pytest.mark.engine(turn=3)
 def test_a_request_preempted_after_receiving_is_recomputed(pool):
-    # Room for both prompts, but not for both answers.
-    small = Wanted("decode", args=("--num-gpu-blocks-override", "7", "--max-model-len", "640"))
+    # Room for both prompts and their headroom, but not for both answers.
+    small = Wanted("decode", args=("--num-gpu-blocks-override", "13", "--max-model-len", "1024"))
     prefill, decode = pool.get(PREFILL, small)
-    attempts = [Attempt(prefill, decode, request(tokens(250, seed), max_tokens=300)) for seed in (1, 2)]
+    attempts = [Attempt(prefill, decode, request(tokens(250, seed), max_tokens=770)) for seed in (1, 2)]
     for attempt in attempts:
         attempt.offer()
     with ThreadPoolExecutor() as threads:

@@ -46,9 +46,8 @@ def carry(values, name, start=0, tps=(1, 1), block_sizes=(128, 128), chunk=10**6
             source.fill(computed)
         for stream in streams:
             source, target, _ = stream
-            while (
-                frame := cut(source.cache.shard, stream[2], wanted, codec.sendable(ready, length), budget)
-            ).size:
+            sendable = [codec.sendable(ready, length)] * len(model)
+            while (frame := cut(source.cache.shard, stream[2], wanted, sendable, budget)).size:
                 assert source.cache.kernels.pack(frame.runs, source.blocks, wire)
                 runs, size = codec.runs(target.cache.shard, frame.pieces, wanted)
                 assert size == frame.size <= budget

@@ -37,7 +37,7 @@ from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.transport import Transport
 
 transport = Transport("{HOST}", "tcp", {SMALL})
-transport.buffer.slots[0].fill_(7)
+transport.buffer.slots[0].fill_(int(sys.argv[1]))
 print(transport.segment, transport.buffer.address, flush=True)
 sys.stdin.read()
 """
@@ -47,26 +47,56 @@ def final_outcome(transport, handle):
     return until(lambda: [done] if (done := transport.outcome(handle)) is not None else None, "the read")[0]
 
 
-def test_a_read_stays_pending_while_its_peer_is_frozen_and_fails_once_it_is_dead():
+@contextlib.contextmanager
+def peer(value, **env):
+    """(a process whose first slot is full of `value`, its segment, that slot's address)."""
+    argv, pipe = [sys.executable, "-c", PEER, str(value)], subprocess.PIPE
+    with subprocess.Popen(argv, stdin=pipe, stdout=pipe, env=os.environ | env) as process:
+        try:
+            segment, address = process.stdout.readline().decode().split()
+            yield process, segment, int(address)
+        finally:
+            process.kill()
+
+
+def freeze(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+
+
+def test_a_frozen_peer_keeps_only_its_own_reads_pending_and_they_fail_once_it_is_dead():
     transport = Transport(HOST, "tcp", SMALL)
     buffer = transport.buffer
     assert buffer.address % (2 << 20) == 0
-    with subprocess.Popen(
-        [sys.executable, "-c", PEER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as peer:
-        try:
-            segment, address = peer.stdout.readline().decode().split()
-            assert final_outcome(transport, transport.start_read(segment, int(address), 0, 1000))
-            assert buffer.slots[0].sum() == 7 * 1000
+    with peer(7) as (process, segment, address):
+        freeze(process)
+        name = transport.peers.name(segment, "boot")
+        own = transport.peers.name(transport.segment, "boot").result(30)
+        assert final_outcome(transport, transport.start_read(own, buffer.address, 1, 1000))
+        assert not name.done()
 
-            peer.send_signal(signal.SIGSTOP)
-            os.waitpid(peer.pid, os.WUNTRACED)
-            handle = transport.start_read(segment, int(address), 1, 1000)
-            time.sleep(0.2)
-            assert transport.outcome(handle) is None
-        finally:
-            peer.kill()
+        process.send_signal(signal.SIGCONT)
+        assert final_outcome(transport, transport.start_read(name.result(30), address, 0, 1000))
+        assert buffer.slots[0].sum() == 7 * 1000
+
+        freeze(process)
+        handle = transport.start_read(segment, address, 1, 1000)
+        time.sleep(0.2)
+        assert transport.outcome(handle) is None
     assert final_outcome(transport, handle) is False
+    assert transport.peers.name(segment, "another boot").result(30) is None
+
+
+@pytest.mark.slow
+def test_a_peer_that_gets_a_dead_ones_port_is_read_at_its_own_addresses():
+    transport = Transport(HOST, "tcp", SMALL)
+    # A peer listens on both of these ports, so two of the three get the same segment.
+    for value in (7, 8, 9):
+        with peer(value, MC_MIN_RPC_PORT="18100", MC_MAX_RPC_PORT="18101") as (_, segment, address):
+            assert segment in (f"{HOST}:18100", f"{HOST}:18101")
+            name = transport.peers.name(segment, f"boot {value}").result(30)
+            assert final_outcome(transport, transport.start_read(name, address, 0, 1000))
+            assert transport.buffer.slots[0].sum() == value * 1000
 
 
 def test_rdma_is_refused_where_there_is_none(monkeypatch):
@@ -105,7 +135,7 @@ def test_a_cache_many_times_the_unified_buffer_passes_through_it(tokens):
                 receiver.begin(load, time.monotonic())
         for rank, source in zip(senders, sources, strict=True):
             with rank.locked(wake=True) as sender:
-                sender.advance(transfer, Mark(source.blocks, tokens, tokens))
+                sender.advance(transfer, Mark(source.blocks, tokens, tokens), time.monotonic())
         assert [rank.endings.get(timeout=30).failure for rank in receivers] == [None, None]
 
     held = torch.cat([target.read() for target in targets], dim=2)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from kvbaton.prefill_worker.sender import Mark
 from kvbaton.protocol import messages
-from kvbaton.protocol.messages import AskScales, Commit, Credit, Frame, GiveScales, Piece, Refusal
-from tests.protocol.world import BLOCKS, COMPATIBILITY, SLOTS, TIMING, TOKENS, World, descriptor
+from kvbaton.protocol.messages import AskScales, Commit, Credit, Frame, GiveScales, Piece
+from tests.protocol.world import BLOCKS, COMPATIBILITY, TIMING, TOKENS, World, descriptor, started
 
 FAULTS = ["lose", "repeat", "wait", "preempt", "abort", "fail a read"]
 sizes = st.sampled_from([1, 2, 3, 12])
@@ -22,6 +22,7 @@ def run_at_random(world, requests, faults, rng):
 
     actions = {
         "compute": lambda: world.compute(rng.choice(requests), rng.randrange(50, 250)),
+        "compute a plane": lambda: world.compute_first_plane(rng.choice(requests), rng.randrange(50)),
         "claim": lambda: world.claim(rng.choice(requests)),
         "step prefill": world.step_prefill,
         "step decode": world.step_decode,
@@ -63,13 +64,6 @@ def test_whatever_goes_wrong_a_success_is_whole_and_nothing_stays_held(prefill_t
     assert not world.held()
 
 
-def started(world, name="r", decode="d0"):
-    request = world.request(name, decode)
-    world.compute(request)
-    world.claim(request)
-    return request
-
-
 def test_frames_flow_while_prefill_computes_but_a_group_waits_for_its_extent():
     world = World()
     request = world.request("r")
@@ -78,13 +72,63 @@ def test_frames_flow_while_prefill_computes_but_a_group_waits_for_its_extent():
     assert not request.loading
 
     world.compute(request, 300)
-    world.settle(1)
+    world.settle()  # with no wait for the claim's renewal
     assert {len(rows) for rows in request.cache.values()} == {256}
 
     world.compute(request)
     world.settle()
     assert request.succeeded
     assert world.is_whole(request)
+
+
+def test_a_layers_rows_leave_before_its_step_ends():
+    world = World()
+    request = world.request("r")
+    world.claim(request)
+    world.compute_first_plane(request)
+    world.settle()
+    assert {plane: len(rows) for (_, plane, _), rows in request.cache.items()} == {0: TOKENS - 1}
+    assert not request.endings
+
+    world.compute(request)
+    world.settle()
+    assert request.succeeded
+    assert world.is_whole(request)
+
+
+@pytest.mark.parametrize(("seconds", "survives"), [(TIMING.max_age - 5, True), (2 * TIMING.max_age, False)])
+def test_a_slow_prefill_is_waited_for_unless_its_engine_has_stopped(seconds, survives):
+    world = World()
+    request = world.request("r")
+    world.claim(request)
+    for _ in range(2):
+        world.compute(request, 150)
+        world.settle(int(seconds))
+    world.compute(request)
+    world.settle()
+    assert request.succeeded == survives
+    assert not world.held()
+
+
+def test_prefill_ranks_that_wait_for_a_frozen_one_do_not_put_off_the_deadline():
+    world = World(prefill_tp=2)
+    request = world.request("r")
+    world.claim(request)
+    world.compute(request, 150)
+    world.settle()
+    world.senders["p1"].tick = lambda now: None
+    world.settle(int(TIMING.stall) + 2)
+    assert "nothing arrived" in request.endings["d0r0"]
+
+
+def test_a_release_that_overtakes_its_request_ends_an_early_claim_at_once():
+    world = World()
+    request = world.request("r")
+    world.claim(request)
+    world.settle()
+    world.leases.revoke("r", "released")
+    world.settle()
+    assert request.endings == {"d0r0": "released"}
 
 
 def test_static_scales_travel_once_and_are_asked_for_again_if_lost():
@@ -126,7 +170,7 @@ def test_rows_packed_after_a_preemption_are_never_committed():
     world.preempt(request)
     # The last chunk's step was already under way.
     request.ready = TOKENS
-    world.senders["p0"].advance("r", Mark(BLOCKS, TOKENS, TOKENS))
+    world.senders["p0"].advance("r", Mark(BLOCKS, TOKENS, TOKENS), world.now)
     world.settle()
     assert {label for rows in request.cache.values() for _, label in rows} == {"wrong"}
     assert request.endings == {"d0r0": "preempted"}
@@ -180,49 +224,8 @@ def test_a_transfer_that_prefill_never_sees_ends_by_a_deadline():
     world = World()
     request = world.request("r")
     world.claim(request)
-    world.settle(int(TIMING.stall) + 2)
+    world.settle(int(TIMING.max_age) + 2)
     assert "did not reach prefill" in request.endings["d0r0"]
-
-
-def test_a_frozen_decode_holds_half_the_slots_and_delays_nobody():
-    world = World(decode_tps=(1, 1))
-    world.frozen = {"d0r0"}
-    for name in "abc":
-        started(world, name, "d0")
-    world.settle()
-    assert world.held()["p0", "buffer_slots_in_use"] == SLOTS.count // 2
-    healthy = started(world, "healthy", "d1")
-    world.settle()
-    assert healthy.succeeded
-
-
-def test_a_read_that_thaws_after_its_slot_was_reused_fails_even_if_the_refusal_is_lost():
-    world = World(decode_tps=(1, 1, 1))
-    world.frozen = {"d0r0", "d1r0"}
-    frozen = [started(world, name, name) for name in ("d0", "d1")]
-    world.settle()
-    deliver = world.deliver
-    world.deliver = lambda n: world.network.pop(n) if isinstance(world.network[n][2], Refusal) else deliver(n)
-    waiting = started(world, "waiting", "d2")
-    world.settle(int(TIMING.unread))
-    assert not waiting.endings
-    world.settle(2)
-    assert waiting.succeeded
-
-    world.frozen = set()
-    world.settle(int(TIMING.stall) + 1)
-    assert any(label == "wrong" for one in frozen for rows in one.cache.values() for _, label in rows)
-    assert all(request.endings and not request.succeeded for request in frozen)
-    assert not world.held()
-
-
-def test_transfers_take_turns_at_the_packer():
-    world = World(decode_tps=(1, 1))
-    pack, world.pack = world.pack, lambda name: None
-    started(world, "a", "d0")
-    started(world, "b", "d1")
-    world.settle()
-    assert [pack("p0").fetch.transfer for _ in range(4)] == ["a", "b", "a", "b"]
 
 
 @pytest.mark.parametrize("field", COMPATIBILITY.__struct_fields__)

@@ -57,6 +57,7 @@ class Request:
         self.name, self.decode = name, decode
         self.offered = self.finished = self.claimed = self.loading = self.closed = False
         self.ready = 0
+        self.first_ready = 0  # the first plane can be ahead of the others
         self.blocks_are_its_own = True
         self.closings = 0
         self.endings = {}  # failure by decode rank
@@ -96,18 +97,29 @@ class World:
     # What vLLM does on prefill.
 
     def compute(self, request, tokens=TOKENS):
-        if not request.offered:
-            request.offered = True
-            request.blocks_are_its_own = self.leases.offer(request.name, prompt(request.name))
-        if request.finished:
+        if not self._may_compute(request):
             return
-        request.ready = min(TOKENS, request.ready + tokens)
+        request.ready = request.first_ready = min(TOKENS, max(request.ready + tokens, request.first_ready))
         if self.leases.schedule(request.name):
             for sender in self.senders.values():
-                sender.advance(request.name, Mark(BLOCKS, TOKENS, request.ready))
+                sender.advance(request.name, Mark(BLOCKS, TOKENS, request.ready), self.now)
         if request.ready == TOKENS:
             request.finished = True
             request.blocks_are_its_own &= self.leases.hold(request.name, self.now)
+
+    def compute_first_plane(self, request, tokens=TOKENS):
+        """The start of a step, which `compute` ends."""
+        if self._may_compute(request) and self.leases.schedule(request.name):
+            request.first_ready = min(TOKENS, request.first_ready + tokens)
+            for sender in self.senders.values():
+                sender.advance(request.name, Mark(BLOCKS, TOKENS, request.first_ready), self.now, {0})
+
+    def _may_compute(self, request):
+        if not request.offered:
+            request.offered = True
+            offer = (request.name, prompt(request.name), request.decode, len(BLOCKS))
+            request.blocks_are_its_own = self.leases.offer(*offer)
+        return not request.finished
 
     def preempt(self, request):
         """The blocks go at once, and the ranks hear of it only at the next `step_prefill`."""
@@ -163,7 +175,8 @@ class World:
         if pack := self.senders[name].next_pack(self.now):
             request = self.requests[pack.fetch.transfer]
             sound = request.blocks_are_its_own and all(
-                piece.stop <= request.ready for piece in pack.cut.pieces
+                piece.stop <= (request.ready if piece.plane else request.first_ready)
+                for piece in pack.cut.pieces
             )
             if request.decode in self.codecs:
                 for run, piece in zip(pack.cut.runs, pack.cut.pieces, strict=True):
@@ -250,3 +263,10 @@ class World:
 
     def _params(self, request):
         return DecodeParams(request.name, PREFILL, "boot", self.codecs.get(request.decode, "none"))
+
+
+def started(world, name="r", decode="d0"):
+    request = world.request(name, decode)
+    world.compute(request)
+    world.claim(request)
+    return request

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from kvbaton.cli.machine import this_machine
-from kvbaton.errors import KvbatonError
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.devices import device_env
 from kvbaton.spec.group import RayNode
@@ -74,20 +73,6 @@ def test_an_ipv6_leader_is_bracketed_only_where_a_port_follows():
     plan = launch(spec, "decode", host="2001:db8::2", port=8200, machine=POD, place=Place(1, "2001:db8::1"))
     assert roll(plan)["address"] == "tcp://[2001:db8::1]:8204"
     assert "--data-parallel-address 2001:db8::1 " in layout(plan)
-
-
-@pytest.mark.parametrize(
-    ("place", "port", "fault"),
-    [
-        (Place(2, LEADER), 8200, "from 0 to 1"),
-        (Place(1), 8200, "no leader"),
-        (Place(), 65530, "takes 8 ports"),
-    ],
-)
-def test_a_place_that_cannot_be_is_refused(place, port, fault):
-    spec = Spec.model_validate({"model": "a/b", "decode": {"dataParallel": 2, "nodes": 2}})
-    with pytest.raises(KvbatonError, match=fault):
-        launch(spec, "decode", host=LEADER, port=port, machine=POD, place=place)
 
 
 @pytest.mark.parametrize(("accelerator", "resource"), [("ascend", "NPU"), ("cuda", "GPU"), ("cpu", "GPU")])

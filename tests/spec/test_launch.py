@@ -123,7 +123,7 @@ def test_flags_that_only_resemble_ours_pass(flag):
 )
 def test_ranks_share_out_the_cores_and_stop_spinning_when_short(cores, ranks, settings, threads, shared):
     env = launched(machine=Machine(cores, ranks, True, settings)).env
-    assert (env["OMP_NUM_THREADS"], "KVBATON_SHARED_CORES" in env) == (threads, shared)
+    assert (env["OMP_NUM_THREADS"], env["KVBATON_SHARED_CORES"] == "1") == (threads, shared)
 
 
 def test_a_thread_count_that_is_no_number_is_refused():
