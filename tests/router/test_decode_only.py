@@ -1,9 +1,13 @@
-"""A real decode worker that dies if it is made to prefill, against one plain engine."""
+"""Resumed answers against one plain engine's, on a real decode worker that dies if it is made to prefill."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,10 +17,12 @@ import pytest
 import tokenizers
 
 from kvbaton.cli.activity import activity_of
+from kvbaton.cli.guard import GRACE_SECONDS
 from kvbaton.router import resume
 from tests import engines
 from tests.engines import Wanted
 from tests.router import fake_worker as fake
+from tests.router.breaking import Breaks, breaking
 from tests.router.test_fidelity import (
     CHAT,
     SCHEMA,
@@ -44,14 +50,12 @@ TURNS = [
 ]
 SHORT = {"text": {"prompt": STORY[:250]}, "chat": {"messages": TURNS}}
 DELIVERIES = pytest.mark.parametrize("delivery", [{}, USAGE], ids=["unstreamed", "streamed"])
-
-
-def scheduled(name):
-    return "--scheduler-cls", f"tests.schedulers.{name}"
+COUNTED = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
 
 def decode_only(scheduler, *args):
-    return Wanted("decode", args=(*scheduled(scheduler), *args), env=(("KVBATON_DECODE_ONLY", "1"),))
+    args = ("--scheduler-cls", f"tests.router.crowding.{scheduler}", *CRAMPED, *args)
+    return Wanted("decode", args=args, env=(("KVBATON_DECODE_ONLY", "1"),))
 
 
 @contextmanager
@@ -67,7 +71,7 @@ def serving(pool, *wanted):
 @pytest.fixture
 def servers(pool):
     """Decode ends a preempted request as vllm-ascend does."""
-    wanted = engines.PLAIN, engines.PREFILL, decode_only("Recomputing", *CRAMPED, *engines.TOOLS)
+    wanted = engines.PLAIN, engines.PREFILL, decode_only("Recomputing", *engines.TOOLS)
     with serving(pool, *wanted) as servers:
         yield servers
 
@@ -98,15 +102,19 @@ def parsing(tiny, tmp_path_factory):
 
 
 @pytest.fixture
-def parsed(pool, parsing):
+def with_parsers(parsing):
     """Decode has vLLM's own preemption, so it is our connector that keeps it from prefilling."""
-    args = (*scheduled("Scripted"), *parsing.args)
-    wanted = (
+    args = ("--scheduler-cls", "tests.schedulers.Scripted", *parsing.args)
+    return (
         Wanted("plain", args=(*args, "--middleware", "kvbaton.engine.upstream.UpstreamRoutes")),
         Wanted("prefill", args=args),
         decode_only("DecodeOnly", *parsing.args),
     )
-    with serving(pool, *wanted) as servers:
+
+
+@pytest.fixture
+def parsed(pool, with_parsers):
+    with serving(pool, *with_parsers) as servers:
         yield servers
 
 
@@ -126,9 +134,29 @@ def same_answer(servers, body):
 
 def chunks(url, body):
     """A stream's payloads, `[DONE]` included."""
-    text = httpx.post(url + path_of(body), json=body | USAGE, timeout=120).text
+    text = httpx.post(url + path_of(body), json=body | COUNTED, timeout=120).text
     payloads = [event.removeprefix("data: ") for event in text.split("\n\n")[:-1]]
     return [payload if payload == "[DONE]" else json.loads(payload) for payload in payloads]
+
+
+def assert_same_events(ours, plain):
+    """vLLM joins tokens when its reader lags, so single events are compared where they span the same ones."""
+
+    def by_tokens(events):
+        counts = [-1, *(event["usage"]["completion_tokens"] for event in events)]
+        assert all(before < after for before, after in pairwise(counts[:-1]))  # the last is the usage alone
+        return dict(zip(pairwise(counts), events, strict=True))
+
+    assert ours[-1] == plain[-1] == "[DONE]", ours[-1]
+    ours, plain = ours[:-1], plain[:-1]
+    assert_same(joined(ours), joined(plain))
+    assert len({(event["id"], event["created"]) for event in ours}) == 1
+    assert str(ours).count("'role'") == str(plain).count("'role'")
+    mine, theirs = by_tokens(ours), by_tokens(plain)
+    shared = sorted(mine.keys() & theirs.keys())
+    assert_same([mine[span] for span in shared], [theirs[span] for span in shared])
+    print(f"{len(shared)} of the baseline's {len(plain)} events were compared singly")
+    return joined(ours)
 
 
 def test_answers_survive_a_full_cache_and_a_failed_handover(servers):
@@ -178,7 +206,7 @@ def test_a_preempted_request_goes_on_from_its_tokens(servers, name, delivery):
 
 INEXACT = {
     "seeded sampling": {"temperature": 1, "seed": 7},
-    "a presence or frequency penalty": {"frequency_penalty": 1},
+    "`frequency_penalty`": {"frequency_penalty": 1},
     "a grammar": {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}},
     "`bad_words`": {"bad_words": ["two words"]},
 }
@@ -276,13 +304,8 @@ def test_text_and_parsers_are_whole_with_a_join_after_every_token(parsed, parsin
     text, fields = SCRIPTED[name]
     body = fields | {"max_tokens": 100}
     script = parsing.encode(text).ids
-    *ours, done = chunks(parsed.url, preempted(body, 1, script=script))
-    *plain, _ = chunks(parsed.plain.url, preempted(body, 1, script=script))
-    answer = joined(ours)
-    assert done == "[DONE]"
-    assert_same(answer, joined(plain))
-    assert len({(chunk["id"], chunk["created"]) for chunk in ours}) == 1
-    assert str(ours).count("'role'") == ("messages" in body)
+    ours, plain = (chunks(url, preempted(body, 1, script=script)) for url in (parsed.url, parsed.plain.url))
+    answer = assert_same_events(ours, plain)
     # No join follows the last token, nor one that begins a block, where decode goes on from its prefix cache.
     assert router_counts(parsed, "preemptions")["resumed"] >= answer["usage"]["completion_tokens"] - 2
     if text is CALL:
@@ -292,6 +315,81 @@ def test_text_and_parsers_are_whole_with_a_join_after_every_token(parsed, parsin
         assert ("Wohin" in str(answer)) == body.get("include_reasoning", True)
     same_answer(parsed, preempted(body, 5, script=script))
     assert not router_counts(parsed, "failures")
+    print(router_counts(parsed, "preemptions"))
+
+
+@pytest.mark.slow
+def test_parsed_streams_survive_a_full_cache(parsed, parsing):
+    text = CALL.replace("Wohin?", "Wohin, und warum? " * 12)
+    body = SHORT["chat"] | {
+        "tools": TOOLS,
+        "max_tokens": 300,
+        "vllm_xargs": {"script": parsing.encode(text).ids},
+    }
+    plain = chunks(parsed.plain.url, salted(body))
+    with ThreadPoolExecutor(8) as threads:
+        for ours in threads.map(lambda _: chunks(parsed.url, salted(body)), range(8)):
+            assert assert_same_events(ours, plain)["choices"][0]["finish_reason"] == "tool_calls"
+    print(counts := router_counts(parsed, "preemptions"))
+    assert counts["resumed"]
+    assert router_counts(parsed, "requests") == {"served": 8}
+    assert not any(router_counts(parsed, name) for name in ("failures", "fallbacks", "interruptions"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [("reasoning and a tool call", "always"), ("hidden reasoning", "always"), ("a stop string", "never")],
+)
+def test_a_stream_is_whole_though_its_connection_keeps_breaking(parsed, parsing, name, split, monkeypatch):
+    monkeypatch.setattr(resume, "MAX_INTERRUPTIONS", 100)
+    text, fields = SCRIPTED[name]
+    body = fields | {"max_tokens": 100, "vllm_xargs": {"script": parsing.encode(text).ids}}
+    prefills, decode = ([parsed.prefill], parsed.decode) if split == "always" else ([], parsed.plain)
+    with (
+        breaking(decode, breaks := Breaks(stride=4)) as proxy,
+        engines.router(prefills, [proxy], codec="none", split=split) as url,
+    ):
+        assert_same_events(chunks(url, salted(body)), chunks(parsed.plain.url, salted(body)))
+        router = SimpleNamespace(url=url)
+        assert router_counts(router, "interruptions")["resumed"] >= 2
+        assert not breaks.endings
+        assert not any(router_counts(router, name) for name in ("failures", "fallbacks"))
+
+
+def endless_calls(parsing):
+    """A script with no end token begins again."""
+    script = parsing.encode(CALL.removesuffix("<|im_end|>")).ids
+    return SHORT["chat"] | {"tools": TOOLS, "max_tokens": 380, "vllm_xargs": {"script": script}}
+
+
+def struck(engine, answer, strike):
+    """`answer()`, with `strike()` once the engine has made a whole tool call of it."""
+
+    def generated():
+        return engines.metrics(engine.url)("vllm:generation_tokens_total")
+
+    before = generated()
+    with ThreadPoolExecutor(1) as threads:
+        result = threads.submit(answer)
+        engines.until(lambda: generated() > before + 80, "a tool call")
+        strike()
+        return result.result()
+
+
+@pytest.mark.slow
+def test_an_aborted_answer_is_not_taken_for_a_finished_tool_call(parsed, parsing):
+    def abort():
+        assert engines.call(f"{parsed.decode.url}/abort_requests", {})[1]["aborted"] == 1
+
+    body = endless_calls(parsing)
+    ours = struck(parsed.decode, lambda: ask(parsed.url, salted(body)), abort)
+    assert_same(ours, ask(parsed.plain.url, salted(body)))
+    assert router_counts(parsed, "failures") == {"decode": 1}
+
+    ours = struck(parsed.decode, lambda: chunks(parsed.url, salted(body)), abort)
+    assert_same_events(ours, chunks(parsed.plain.url, salted(body)))
+    assert router_counts(parsed, "interruptions") == {"resumed": 1}
 
 
 @pytest.mark.slow
@@ -308,3 +406,23 @@ def test_an_engine_with_no_connector_joins_a_router_that_never_splits(parsed):
     with engines.router([], [parsed.plain], split="never") as url:
         assert_same(ask(url, body), ask(parsed.prefill.url, body))
     engines.until(lambda: activity_of(engines.call(f"{parsed.plain.url}/metrics")[1]).idle, "no activity")
+
+
+@pytest.mark.slow
+def test_a_stream_outlives_a_drain_that_runs_out_of_time(pool, with_parsers, parsing):
+    """Last, since it ends decode as `cli/guard.py` does. Prefill is then the only one left to go on."""
+    plain, prefill, decode = pool.get(*with_parsers)
+
+    def end():
+        os.killpg(decode.process.pid, signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            decode.process.wait(GRACE_SECONDS)
+        pool.stop(decode.wanted)
+
+    body = endless_calls(parsing)
+    with engines.router([prefill], [decode], codec="none") as url:
+        assert_same_events(
+            struck(decode, lambda: chunks(url, salted(body)), end), chunks(plain.url, salted(body))
+        )
+        assert router_counts(SimpleNamespace(url=url), "interruptions") == {"resumed": 1}
+    engines.wait_idle(prefill)
