@@ -118,13 +118,9 @@ class DecodeConnector(Connector):
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         request_id = request.request_id
-        if (
-            self._room
-            and not self._room.closed
-            and not num_external_tokens
-            and request_id not in self._admitted
-        ):
-            self._room = None  # it needs no load, so it has taken its blocks unasked
+        unasked = not num_external_tokens and request_id not in self._admitted  # as it needs no load
+        if unasked and self._room and not self._room.closed:
+            self._room = None  # to be counted again
         self._admitted[request_id] = request
         if not num_external_tokens:
             self._close(request_id, "dropped")

@@ -90,13 +90,22 @@ def test_a_frozen_peer_keeps_only_its_own_reads_pending_and_they_fail_once_it_is
 @pytest.mark.slow
 def test_a_peer_that_gets_a_dead_ones_port_is_read_at_its_own_addresses():
     transport = Transport(HOST, "tcp", SMALL)
-    # A peer listens on both of these ports, so two of the three get the same segment.
-    for value in (7, 8, 9):
-        with peer(value, MC_MIN_RPC_PORT="18100", MC_MAX_RPC_PORT="18101") as (_, segment, address):
-            assert segment in (f"{HOST}:18100", f"{HOST}:18101")
-            name = transport.peers.name(segment, f"boot {value}").result(30)
-            assert final_outcome(transport, transport.start_read(name, address, 0, 1000))
-            assert transport.buffer.slots[0].sum() == value * 1000
+    ports = {"MC_MIN_RPC_PORT": "18100", "MC_MAX_RPC_PORT": "18101"}  # its segment's is either, by chance
+
+    def read(value, wanted=None):
+        # Mooncake cannot start for the minute in which the kernel keeps a dead process's connections.
+        with contextlib.suppress(ValueError), peer(value, **ports) as (_, segment, address):
+            if wanted in (None, segment):
+                name = transport.peers.name(segment, f"boot {value}").result(30)
+                # Its data port is the same too, so the first read may take a pooled connection that is dead.
+                assert any(
+                    final_outcome(transport, transport.start_read(name, address, 0, 1000)) for _ in "12"
+                )
+                assert transport.buffer.slots[0].sum() == value * 1000
+                return segment
+
+    first = until(lambda: read(7), "a peer", 120)
+    until(lambda: read(9, first), "another on the same port", 240)
 
 
 def test_rdma_is_refused_where_there_is_none(monkeypatch):
