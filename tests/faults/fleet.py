@@ -29,6 +29,7 @@ AFTER_A_CUT_SECONDS = 45
 _PORT, _WINDOW_PORT = 8100, 8099
 _ARGS = (*SMALL, *CHUNKED, "--worker-extension-cls", "tests.faults.window.Window")
 _ENV = {routes.SECRET_VARIABLE: SECRET.decode(), "VLLM_SERVER_DEV_MODE": "1"}
+_CLOSE_WAIT = "08"
 _GAUGES = ("kvbaton_transfers_open", "kvbaton_buffer_slots_in_use", "kvbaton_requests_open")
 
 
@@ -62,14 +63,22 @@ class Program:
         return [leader, *leader.children(recursive=True)]
 
     def footprint(self):
-        """Its memory leaves out mapped files, whose pages come and go with the machine's cache."""
+        """Its memory leaves out mapped files, whose pages come and go with the machine's cache.
+
+        A socket is dead when its peer has closed it.
+        """
         processes = self.processes()
         memories = [process.memory_info() for process in processes]
         files = [link for process in processes for link in Path(f"/proc/{process.pid}/fd").iterdir()]
+        tables = Path(f"/proc/{self.process.pid}/net").glob("tcp*")  # psutil would read our own host's
+        dead = sum(
+            row.split()[3] == _CLOSE_WAIT for table in tables for row in table.read_text().splitlines()
+        )
         return {
             "MiB": sum(memory.rss - memory.shared for memory in memories) >> 20,
             "threads": sum(process.num_threads() for process in processes),
-            "sockets": sum(link.is_socket() for link in files),
+            "sockets": sum(link.is_socket() for link in files) - dead,
+            "dead sockets": dead,
         }
 
 

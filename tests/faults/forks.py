@@ -56,5 +56,7 @@ def _run(argv, env, log, host):
     os.environ.update(env)
     fork = multiprocessing.get_context("fork")
     multiprocessing.get_context = lambda method=None: fork
+    # oneDNN keeps about 2 MiB for each size of step that it has seen, which would hide a leak of ours.
+    importlib.import_module("vllm._custom_ops")._supports_onednn = False
     _python, _m, *sys.argv = argv
     importlib.import_module(sys.argv[0]).main()

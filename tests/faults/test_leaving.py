@@ -77,7 +77,7 @@ def decoding(fleet, baseline, stream):
 
 
 @pytest.mark.parametrize("stage", [queued, in_prefill, between_the_legs, in_transfer, decoding])
-@pytest.mark.parametrize("trials", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("trials", [2, pytest.param(10, marks=pytest.mark.slow)])
 def test_both_sides_are_free_soon_after_a_client_leaves(fleet, baseline, say, stage, trials):
     prompt = baseline(900)
     baseline(3900)

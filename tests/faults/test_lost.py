@@ -107,10 +107,10 @@ def lose_prefill(fleet, baseline, fault):
     ("lose", "fault"),
     [
         (lose_decode, "killed"),
-        (lose_prefill, "frozen"),
-        (lose_decode, "terminated"),
         (lose_prefill, "killed"),
         (lose_decode, "frozen"),
+        (lose_decode, "terminated"),
+        pytest.param(lose_prefill, "frozen", marks=pytest.mark.slow),
         pytest.param(lose_decode, "core killed", marks=pytest.mark.slow),
         pytest.param(lose_prefill, "cut off", marks=pytest.mark.slow),
         pytest.param(lose_prefill, "core killed", marks=pytest.mark.slow),

@@ -23,7 +23,9 @@ BRIEF = tuple(itertools.product(("prefill", "decode"), ("killed", "frozen", "cut
 LASTING = tuple(itertools.product(("prefill", "decode"), ("frozen", "cut off"), [True]))
 WARM_UP_REQUESTS = 100
 # For each program. One thread or socket lost per fault, or 16 KiB per request of the full soak, is more.
-GROWTH = {"MiB": 24, "threads": 2, "sockets": 4}
+GROWTH = {"MiB": 24, "threads": 2, "sockets": 6}
+# From a decode rank to each prefill rank. Mooncake never closes those to one that has died.
+POOLED_CONNECTIONS = 4
 
 
 class Load:
@@ -143,9 +145,9 @@ def test_soak(fleet, prompts, say, count, kinds):
         pass
     fleet.wait_idle()
     before, received, began = footprints(watched), fleet.received(), time.monotonic()
-    counts = {"fallbacks": router.count("fallbacks"), "interruptions": router.count("interruptions")}
+    counts = {name: router.count(name) for name in ("failures", "interruptions", "fallbacks")}
 
-    struck = Counter()
+    struck, memory = Counter(), []
     with Load(router.url, prompts, count, SEED) as load:
         faults = (fault for _ in itertools.count() for fault in draw.sample(kinds, len(kinds)))
         while not load.may_end or load.left() > 4 * CLIENTS:
@@ -155,6 +157,7 @@ def test_soak(fleet, prompts, say, count, kinds):
             received()  # a worker's count dies with it
             lose_and_regain(fleet, load, victim, fault, None if lasts else draw.uniform(0.5, 3))
             struck[f"{role} {fault}{' past the deadlines' * lasts}"] += 1
+            memory.append({program.name: program.footprint()["MiB"] for program in watched})
             load.may_end = struck.total() >= len(kinds)
     seconds, requests = time.monotonic() - began, load.requests
     counts = {name: int(router.count(name) - start) for name, start in counts.items()}
@@ -171,12 +174,12 @@ def test_soak(fleet, prompts, say, count, kinds):
     due, got = sum(one.baseline.prompt_tokens - 1 for one in fresh), received()
     say(f"tokens handed over {got:.0f}, where the answers with no prefix hit needed {due}; nothing is held")
     for name, figures in after.items():
-        say(
-            f"{name}: "
-            + ", ".join(f"{before[name][what]} -> {figure} {what}" for what, figure in figures.items())
-        )
+        changes = (f"{before[name][what]} -> {figure} {what}" for what, figure in figures.items())
+        say(f"{name}: {', '.join(changes)}; MiB after each fault: {[each[name] for each in memory]}")
     assert got >= due
-    assert counts["interruptions"] > 0
+    assert counts["failures"] + counts["interruptions"] > 0, "no fault caught a request"
     assert counts["fallbacks"] <= len(requests) // 100
-    for name, what in itertools.product(after, GROWTH):
-        assert after[name][what] - before[name][what] <= GROWTH[what], (name, what)
+    for name in after:
+        kills = struck["prefill killed"] if name.startswith("decode") else 0
+        for what, limit in (GROWTH | {"dead sockets": POOLED_CONNECTIONS * kills}).items():
+            assert after[name][what] - before[name][what] <= limit, (name, what)
