@@ -16,7 +16,7 @@ from kvbaton.protocol.messages import (
     Release,
     Report,
 )
-from kvbaton.protocol.transfer import DecodeParams
+from kvbaton.protocol.transfer import UNANSWERED, DecodeParams
 
 # Dropped: the client left, or decode had the whole prompt in its own cache.
 Outcome = Literal["done", "failed", "dropped"]
@@ -114,7 +114,7 @@ class Claims(Machine):
                 continue
             claim.silent = now - claim.heard > _MISSED_RENEWALS * self.timing.renew
             if now - claim.heard > self.timing.lease:
-                self._refuse(claim, f"prefill at {claim.endpoint} did not answer for {self.timing.lease:g} s")
+                self._refuse(claim, f"prefill at {claim.endpoint} {UNANSWERED} {self.timing.lease:g} s")
             elif now - claim.asked >= self.timing.renew:
                 claim.asked = now
                 self.send(claim.endpoint, claim.message)

@@ -30,7 +30,7 @@ from kvbaton.protocol.messages import (
     Report,
     Sealed,
 )
-from kvbaton.protocol.transfer import DecodeParams, Receipt
+from kvbaton.protocol.transfer import STALLED, UNREADABLE, DecodeParams, Receipt
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ class Receiver(Machine):
         if not self.is_open(transfer):
             return False
         if not succeeded:
-            self._end(transfer, f"Mooncake could not read from {read.frame.segment}")
+            self._end(transfer, f"Mooncake {UNREADABLE} from {read.frame.segment}")
             return False
         # The bytes are in our own slot now, so prefill can refill its slot while we unpack.
         self.send(read.peer, Credit(read.frame.transfer, self._shard.rank, read.frame.index))
@@ -226,7 +226,7 @@ class Receiver(Machine):
     def tick(self, now: float) -> None:
         for transfer in list(self._transfers.values()):
             if now - transfer.active > self.timing.stall:
-                self._end(transfer, f"nothing arrived from prefill for {self.timing.stall:g} s")
+                self._end(transfer, f"{STALLED} prefill for {self.timing.stall:g} s")
             elif now - transfer.started > self.timing.max_age:
                 self._end(transfer, f"the hand-over took more than {self.timing.max_age:g} s")
 

@@ -7,6 +7,9 @@ import msgspec
 Codec = Literal["c8", "none"]
 TransferId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9A-Za-z_-]{1,64}\Z")]
 
+# Decode's words, in a receipt, for a prefill that it cannot reach. The router avoids such a pair for a while.
+UNANSWERED, STALLED, UNREADABLE = UNREACHED = ("did not answer for", "nothing arrived from", "could not read")
+
 
 class PrefillParams(msgspec.Struct, frozen=True):
     """`kv_transfer_params` of the prefill leg."""

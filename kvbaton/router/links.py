@@ -3,16 +3,13 @@
 An engine takes a whole lease to find that out, so one request pays for it and the others go another way.
 """
 
-import re
 import time
 
+from kvbaton.protocol.transfer import UNREACHED
 from kvbaton.router.placement import Pair
 
 AVOID_SECONDS = 30.0
 _FORGET_SECONDS = 600.0  # a pair that has not been chosen for so long may well be gone
-
-# Decode's words for a prefill that it cannot reach. Any other failure is one that prefill told it of.
-_SILENCE = re.compile("did not answer for|nothing arrived from|could not read")
 _COSTLY_SECONDS = 2.0  # a failure that comes sooner is cheap to meet again
 
 
@@ -36,7 +33,7 @@ class Links:
                 self._cut[_key(pair)] = now
 
     def failed(self, pair: Pair, failure: str, seconds: float) -> None:
-        if seconds >= _COSTLY_SECONDS and _SILENCE.search(failure):
+        if seconds >= _COSTLY_SECONDS and any(words in failure for words in UNREACHED):
             self._cut[_key(pair)] = time.monotonic()
 
     def worked(self, pair: Pair) -> None:
