@@ -47,6 +47,7 @@ class _Attempts:
     suspects: list[str] = field(default_factory=list)
     warm: Worker | None = None  # a prefill worker whose prefix cache has the prompt
     cause: str | None = None
+    busy: bool = False  # whether that cause is a full queue
     model: str = ""  # the served name of the workers that were tried last
     not_found: tuple[str, ...] = ()  # served names whose workers answered 404
 
@@ -86,17 +87,19 @@ class Dispatcher:
         avoid: Sequence[str] = (),
         began: Worker | None = None,
         warm: Worker | None = None,
+        lost: Sequence[str] = (),
     ) -> Reply:
         """`scope` holds the serving worker's load and connection until the caller has relayed the reply.
 
         The workers to `avoid` have had the request, and come last. An answer that `began` on a worker stays
         with that worker's weights. A `warm` prefill worker has computed the prompt before, and comes first.
+        Those that were `lost` count toward what the request may kill.
         """
 
         def serves_without(names: set[str]) -> bool:
             return self._suffice([worker for worker in self._peers(began) if worker.id not in names])
 
-        toll = Toll(self.fleet, avoid, serves_without)
+        toll = Toll(self.fleet, lost, serves_without)
         attempts = _Attempts(request, scope, began, toll, list(avoid), warm)
         while (reply := await self._serve(attempts)).answer.status == 404:
             # An alias or an adapter is in no descriptor. While a model changes, the other one may have it.
@@ -197,7 +200,7 @@ class Dispatcher:
         if tried:
             raise ApiError(502, f"The request ran whole because {why}, and then {attempts.cause}.")
         message = f"No ready worker can run this request whole, and {why}.{self._unable(attempts)}"
-        raise ApiError(502 if attempts.cause else 503, message)
+        raise ApiError(502 if attempts.cause and not attempts.busy else 503, message)
 
     async def _ask_whole(self, worker: Worker, request: legs.Request, attempts: _Attempts) -> Answer:
         """vLLM's errors may quote the body, and the client must see only what it sent."""
@@ -249,10 +252,11 @@ class Dispatcher:
             self.fleet.unreachable(error.suspects[0])
         elif error.fate == "died":
             self.fleet.doubt(error.suspects[0])
-            attempts.toll.add(*had)
+            if not self.fleet.is_leaving(error.suspects[0]):
+                attempts.toll.add(*had)
         attempts.scope.close()
         attempts.suspects += [worker.id for worker in error.suspects]
-        attempts.cause = str(error)
+        attempts.cause, attempts.busy = str(error), error.busy
         tally.add(error)
         self.metrics.failure(error.stage)
         log.warning("An attempt failed: %s", error)

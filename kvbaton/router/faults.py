@@ -20,11 +20,14 @@ _ABORTED = re.compile(rb'"finish_reason": ?"abort"')  # a quote inside a JSON st
 
 
 class AttemptError(WorkerError):
-    def __init__(self, cause: str, stage: Stage, *suspects: Worker, fate: Fate = "alive") -> None:
+    def __init__(
+        self, cause: str, stage: Stage, *suspects: Worker, fate: Fate = "alive", busy: bool = False
+    ) -> None:
         super().__init__(cause)
         self.stage = stage
         self.suspects = suspects
         self.fate = fate
+        self.busy = busy  # the worker's queue is full
 
 
 class LegRefusedError(Exception):
@@ -51,7 +54,7 @@ def of_error(worker: Worker, stage: Stage, error: WorkerError) -> AttemptError:
 def of_answer(worker: Worker, stage: Stage, answer: Answer) -> AttemptError:
     """For a 5xx."""
     fate: Fate = "died" if _ENGINE_DEAD in answer.body or STOPPED in answer.body else "alive"
-    return AttemptError(described(worker, answer), stage, worker, fate=fate)
+    return AttemptError(described(worker, answer), stage, worker, fate=fate, busy=answer.code == 503)
 
 
 def of_prefill(worker: Worker, answer: Answer) -> AttemptError | LegRefusedError | None:

@@ -109,6 +109,15 @@ class Fleet:
         member = self._member(worker)
         return member is not None and member.health == "ready"
 
+    def has_ended(self, worker: Worker) -> bool:
+        """Whether its port is closed, or another process has it."""
+        member = self.members.get(worker.id)
+        return member is not None and (member.refuses or not member.is_still(worker))
+
+    def is_leaving(self, worker: Worker) -> bool:
+        member = self._member(worker)
+        return member is not None and member.leaving
+
     def is_missing(self, name: str) -> bool:
         """Whether the worker with this id is down or in doubt, though nobody has told it to stop."""
         member = self.members.get(name)

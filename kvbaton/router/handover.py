@@ -21,6 +21,7 @@ from kvbaton.router.prefill_leg import Failure, PrefillLeg
 from kvbaton.router.upstream import Answer, Upstream
 
 _CHECK_SECONDS = 1.0  # to be slower than this is not to have died
+_WATCH_SECONDS = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +49,10 @@ class Handovers:
         transfer_id = secrets.token_hex(16)
         scope.enter_context(self.fleet.loading(pair.decode))
         self.fleet.links.tried(pair)
+        began = time.monotonic()
         run = self._in_turn if pair.prefill.descriptor.compatibility.is_upstream else self._together
         handover = await run(pair, request, transfer_id, scope, probing)
-        self.fleet.links.worked(pair)
+        self.fleet.links.worked(pair, began)
         if probing:
             await handover.prefill.reply()
         handover.prefill.linger()
@@ -84,6 +86,15 @@ class Handovers:
             elif failure.fate == "unreachable" or not await self._has_arrived(pair.decode, transfer_id):
                 wait.fire()
 
+        async def watch_prefill() -> None:
+            """Once it has replied, no call breaks if it dies, and decode would wait for a whole lease."""
+            while not (prefill.answer and self.fleet.has_ended(pair.prefill)):
+                await asyncio.sleep(_WATCH_SECONDS)
+            if not await self._has_arrived(pair.decode, transfer_id):
+                cause = f"{pair.prefill.id} stopped before its KV had arrived"
+                prefill.failure = AttemptError(cause, "prefill", pair.prefill, fate="died")
+                wait.fire()
+
         collector = f"{pair.decode.descriptor.boot_id}/{pair.decode.rank}"
         body = legs.prefill_leg(request, PrefillParams(transfer_id, collector))
         prefill = PrefillLeg(
@@ -91,6 +102,7 @@ class Handovers:
         )
         # A request that ends well leaves the leg its grace. One that is cancelled or fails does not.
         scope.push(lambda kind, *_: prefill.drop() if kind else None)
+        watch = asyncio.create_task(watch_prefill())
         try:
             try:
                 async with wait:
@@ -99,6 +111,8 @@ class Handovers:
             except TimeoutError:
                 assert prefill.failure
                 raise prefill.failure from None
+            finally:
+                watch.cancel()
             if answer.code != 200:
                 release()
                 raise await self._diagnose(pair, params, answer, prefill, time.monotonic() - began)

@@ -3,6 +3,7 @@
 An engine takes a whole lease to find that out, so one request pays for it and the others go another way.
 """
 
+import math
 import time
 
 from kvbaton.protocol.transfer import UNREACHED
@@ -36,9 +37,10 @@ class Links:
         if seconds >= _COSTLY_SECONDS and any(words in failure for words in UNREACHED):
             self._cut[_key(pair)] = time.monotonic()
 
-    def worked(self, pair: Pair) -> None:
-        if self._cut:
-            self._cut.pop(_key(pair), None)
+    def worked(self, pair: Pair, began: float) -> None:
+        """An unstreamed answer can end long after its hand-over, and says nothing of a cut since then."""
+        if self._cut and self._cut.get(_key(pair), math.inf) <= began:
+            del self._cut[_key(pair)]
 
 
 def _key(pair: Pair) -> tuple[str, ...]:

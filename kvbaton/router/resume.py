@@ -31,9 +31,9 @@ log = logging.getLogger(__name__)
 PAUSE_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 # That one answer survives. It may be the request itself that kills its engines.
 MAX_INTERRUPTIONS = 3
-# For a worker to go on with, when none is ready: the next poll may bring one back.
+# For a worker to go on with, when none is ready or all are busy: the next poll may bring one back.
 WAIT_SECONDS = 10.0
-_LOOK_SECONDS = 0.05
+_LOOK_SECONDS, _BUSY_SECONDS = 0.05, 0.5
 
 
 class Generation:
@@ -50,7 +50,8 @@ class Generation:
         self._opening = b""  # the first events that the client gets
         self._identity: Fields = {}
         self._relayed = False
-        self._lost: list[str] = []  # a worker's id for each interruption
+        self._lost: list[str] = []  # a worker's id for each interruption that was no drain
+        self._stuck: list[str] = []  # the latest of them, with no token between
         self._stalls = 0
 
     async def begin(self) -> Answer:
@@ -131,9 +132,13 @@ class Generation:
     async def _go_on(self, cut: Cut) -> None:
         worker = self._reply.worker
         progressed = self._keep_steps()
+        if progressed:
+            self._stuck = []
         if cut == "interruption":
             self._dispatcher.fleet.doubt(worker)
-            self._lost.append(worker.id)
+            if not self._dispatcher.fleet.is_leaving(worker):
+                self._lost.append(worker.id)
+                self._stuck.append(worker.id)
             if len(self._lost) > MAX_INTERRUPTIONS:
                 cure = "If it alone ends so, it may be what stops them: see the workers' logs"
                 raise ApiError(502, f"This request has now lost its engine {len(self._lost)} times. {cure}.")
@@ -176,12 +181,15 @@ class Generation:
         while True:
             if self._dispatcher.can_serve(began):
                 try:
-                    return await self._dispatch(avoid, began, warm)
-                except ApiError:
-                    self._scope.close()
-                    if self._dispatcher.can_serve(began):
+                    await self._dispatch(avoid, began, warm)
+                    if self._reply.answer.code != 503 or time.monotonic() >= deadline:
+                        return
+                except ApiError as error:
+                    # It may be only the attempt that showed the last workers to be gone.
+                    if error.status != 503 and self._dispatcher.can_serve(began):
                         raise
-                    # Only the attempt showed that the last workers are gone.
+                self._scope.close()
+                await asyncio.sleep(_BUSY_SECONDS)
             if time.monotonic() >= deadline:
                 which = "with the same weights " if self._dispatcher.can_serve() else ""
                 raise ApiError(503, f"No workers {which}were ready to go on within {WAIT_SECONDS:g} s.")
@@ -190,7 +198,9 @@ class Generation:
     async def _dispatch(
         self, avoid: Sequence[str] = (), began: Worker | None = None, warm: Worker | None = None
     ) -> None:
-        self._reply = await self._dispatcher.dispatch(self._asking(), self._scope, avoid, began, warm)
+        self._reply = await self._dispatcher.dispatch(
+            self._asking(), self._scope, avoid, began, warm, self._stuck
+        )
         self._part = part.Part(self._stop_reason)
         if not self._steps:
             self._first, self._opening = self._reply, b""

@@ -4,7 +4,7 @@ The router cannot tell a request that kills its workers from one that was unluck
 be down at once after having had it, and stops sooner where one more would leave nothing to serve with.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from kvbaton.router.errors import ApiError
@@ -17,12 +17,15 @@ MAX_LOSSES = 6
 
 
 class Toll:
-    """`serves_without` says whether the fleet could serve if the workers with these ids died too."""
+    """`lost` has a worker's id for each earlier loss.
 
-    def __init__(self, fleet: Fleet, had: Iterable[str], serves_without: Callable[[set[str]], bool]) -> None:
+    `serves_without` says whether the fleet could serve if the workers with these ids died too.
+    """
+
+    def __init__(self, fleet: Fleet, lost: Sequence[str], serves_without: Callable[[set[str]], bool]) -> None:
         self._fleet = fleet
-        self._had = set(had)
-        self._losses = 0
+        self._had = set(lost)
+        self._losses = len(lost)
         self._serves_without = serves_without
 
     def add(self, *workers: Worker) -> None:
@@ -46,7 +49,9 @@ class Toll:
         if not all(map(self._fleet.in_rotation, chosen)):
             return False
         down = self._missing()
-        if len(down) >= MAX_DOWN or (len(down) > 1 and not self._serves_without(self._at_risk(chosen, down))):
+        # One loss shows no pattern, even if it took both of a pair, as the loss of their node does.
+        repeats = self._losses > 1 and len(down) > 1
+        if len(down) >= MAX_DOWN or (repeats and not self._serves_without(self._at_risk(chosen, down))):
             raise _ended(f"{' and '.join(down)} went away while they had it")
         return True
 

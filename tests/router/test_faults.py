@@ -11,6 +11,8 @@ from tests.router.rig import eventually
 
 LOST = fake.fail_transfer("rank 1 could not read {transfer_id}\nfrom {endpoint}")
 
+BUSY = fake.reply(503, "The queue is full")
+
 
 def ids(worker):
     return [call.params["transfer_id"] for call in worker.calls if call.params]
@@ -76,14 +78,14 @@ def test_with_no_fallback_the_client_is_told_the_cause(start, stream):
         fake.stream(),
         fake.stream(fake.DONE),
         fake.stream(b'data: {"cho'),
-        fake.reply(503, "Dead"),
+        BUSY,
     ],
     ids=["hangs up", "empty stream", "only the end", "half an event", "503"],
 )
 def test_decode_failing_before_a_token_is_an_error_status(start, fault):
     rig = start_split_only(start)
     rig.decode.script = [fault, fault]
-    assert rig.post(b'{"prompt": "Hello", "stream": true}').status_code == 502
+    assert rig.post(b'{"prompt": "Hello", "stream": true}').status_code == (503 if fault is BUSY else 502)
     assert rig.counts("failures") == {"decode": 2}
     eventually(lambda: sorted(rig.prefill.released) == sorted(ids(rig.prefill)))
 

@@ -199,16 +199,39 @@ def test_a_request_outlives_two_deaths_where_there_are_workers_to_spare(start):
 
 
 def test_workers_that_were_told_to_stop_are_not_held_against_a_request(start):
-    rig = start(split_only("prefill"), split_only("decode", 4))
+    rig = start(split_only("prefill"), split_only("decode", MAX_LOSSES + 1))
 
     async def drain_runs_out(call):
         call.worker.descriptor = replace(call.worker.descriptor, draining=True)
         await rig.router.fleet.check(rig.router.fleet.members)
         return await fake.crash(call)
 
-    for worker in rig.decodes[:3]:
+    for worker in rig.decodes[:MAX_LOSSES]:
         worker.script = [drain_runs_out]
     assert rig.text() == TEXT
+
+
+def test_a_pair_that_is_lost_with_its_node_is_one_loss(start):
+    rig = start(split_only("prefill", 2), split_only("decode", 2))
+
+    async def node_fails(call):
+        await rig.decode.kill()
+        return await fake.crash(call)
+
+    rig.prefill.script = [fake.after(lambda: rig.decode.calls, node_fails)]
+    assert rig.text() == TEXT
+    assert called(rig) == [1, 1, 1, 1]
+
+
+def test_a_prefill_that_dies_after_its_reply_is_not_waited_for(start):
+    rig = start(2, 1)
+    rig.decode.script = [fake.at_once(fake.wait)]  # for KV that never comes
+    connection = rig.begin()
+    eventually(lambda: rig.decode.calls and rig.prefill.calls and rig.fleet("inflight")[0] == 0)
+    rig.run(rig.prefill.kill())
+    rig.beat(1)
+    assert read(connection)[0] == 200
+    assert (called(rig), rig.counts("failures")) == ([1, 1, 2], {"prefill": 1})
 
 
 @pytest.mark.parametrize(
@@ -294,6 +317,18 @@ def test_a_cut_link_is_avoided_and_both_its_workers_go_on_with_others(start):
     assert (0, 0) not in used
     assert {p for p, _ in used} == {d for _, d in used} == {0, 1}
     assert (rig.counts("failures"), rig.counts("fallbacks")) == ({"transfer": 1}, {})
+
+
+@pytest.mark.usefixtures("slow_failures")
+def test_an_answer_that_began_before_a_cut_does_not_mend_it(start):
+    rig = start()
+    rig.decode.script = [fake.wait, unheard()]
+    connection = rig.begin()
+    eventually(lambda: rig.decode.calls)
+    assert rig.text() == TEXT
+    rig.decode.proceed.set()
+    assert read(connection)[0] == 200
+    assert rig.router.fleet.links
 
 
 @pytest.mark.usefixtures("slow_failures")

@@ -181,6 +181,34 @@ def test_a_stream_outlives_three_workers_and_tries_each_once(start):
     assert rig.counts("interruptions") == {"resumed": 3}
 
 
+@pytest.mark.parametrize(("ending", "count"), [("kill", 3), ("drain", resume.MAX_INTERRUPTIONS + 1)])
+def test_a_stream_that_makes_progress_outlives_workers_that_stay_down(start, ending, count):
+    rig = start(1, count + 1)
+
+    async def ends(call):
+        role, said = events_of(call)
+        response = await call.open_stream(*role, *said[: len(call.body[FIELD]["steps"]) < len(WORDS) - 1])
+        await call.worker.held()
+        call.worker.descriptor = replace(call.worker.descriptor, draining=ending == "drain")
+        await rig.router.fleet.check(rig.router.fleet.members)
+        await call.worker.kill()
+        return response
+
+    for worker, behaviour in zip(rig.decodes, [*[ends] * count, generating()], strict=True):
+        worker.script = [behaviour]
+    assert begun(rig) == b"".join(fake.chunks(False, {}, 0)) + DONE
+    assert [len(worker.calls) for worker in rig.decodes] == [1] * (count + 1)
+
+
+@pytest.mark.parametrize("runs_whole", [True, False])
+def test_a_stream_waits_for_workers_whose_queues_are_full(start, monkeypatch, runs_whole):
+    monkeypatch.setattr(resume, "WAIT_SECONDS", 60)
+    monkeypatch.setattr(resume, "_BUSY_SECONDS", 0)
+    rig = start([FakeWorker("prefill", runs_whole=False)], [FakeWorker("decode", runs_whole=runs_whole)])
+    rig.decode.script = [dying(1), *[fake.reply(503, "The queue is full")] * 9, generating()]
+    assert begun(rig) == b"".join(fake.chunks(False, {}, 0)) + DONE
+
+
 def test_a_stream_that_loses_every_engine_is_given_up(rig):
     rig.decode.script, rig.decode.habit = [dying(3)], dying(1)
     text = begun(rig)
