@@ -29,7 +29,9 @@ class Side:
         before = self._received()
         time.sleep(0.2)  # for engines that have just worked to go back to sleep
         yield
-        assert not self.split or self._received() - before >= prompt_tokens, "the KV did not travel"
+        if self.split and (received := self._received() - before) < prompt_tokens:
+            logs = "\n".join(server.log.read_text()[-2000:] for server in (self.front, *self.engines))
+            raise RuntimeError(f"decode received KV for {received:.0f} of {prompt_tokens} tokens:\n{logs}")
 
     def _received(self) -> float:
         return self.engines[1].metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
