@@ -1,6 +1,7 @@
 """What `serve` asks of its own router: who answers, who may take traffic, and whose hand-over works."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 from dataclasses import replace
@@ -8,6 +9,7 @@ from dataclasses import replace
 import aiohttp
 import msgspec
 
+from kvbaton.cli import report
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.probe import ProbeResult
 from kvbaton.router.fleet import Fleet
@@ -16,8 +18,8 @@ POLL_SECONDS = 0.25
 RETRY_SECONDS = 1.0
 # With each peer. One that is dying may spoil two probes before the router has seen it go.
 _PROBES = 3
-# A probe queues with clients' requests. One that fails after this long with a busy peer may never have run.
-QUEUED_SECONDS = 30.0
+# The router's deadline for a probe, which queues with clients' requests and so may never run on a busy peer.
+QUEUED_SECONDS = 180
 
 
 class Admission:
@@ -75,6 +77,9 @@ class Admission:
                 if time.monotonic() - began < QUEUED_SECONDS or not self._fleet.members[peer[0]].inflight:
                     failures[peer] += 1
                     fault = error
+                else:
+                    with contextlib.suppress(OSError):  # a terminal that is gone
+                        report.complain("warning", f"{error}. {peer[0]} is busy, so {name} is probed again")
             await asyncio.sleep(RETRY_SECONDS)
 
     def _peers(self, name: str) -> list[tuple[str, str]]:

@@ -7,6 +7,7 @@ import pytest
 
 from kvbaton.cli import admission
 from kvbaton.errors import KvbatonError
+from kvbaton.router.probe import _DEADLINE_SECONDS as DEADLINE
 
 
 class Scripted(admission.Admission):
@@ -28,7 +29,9 @@ class Scripted(admission.Admission):
         return "passed"
 
 
-@pytest.mark.parametrize(("loads", "seconds"), [((5, 1), 1), ((0, 0), 180)], ids=["quick", "idle peers"])
+@pytest.mark.parametrize(
+    ("loads", "seconds"), [((5, 1), DEADLINE - 1), ((0, 0), DEADLINE)], ids=["in time", "idle peers"]
+)
 def test_a_worker_fails_once_every_peer_has_failed_it_thrice(monkeypatch, loads, seconds):
     scripted = Scripted(monkeypatch, loads, seconds)
     with pytest.raises(KvbatonError, match="no good"):
@@ -36,7 +39,8 @@ def test_a_worker_fails_once_every_peer_has_failed_it_thrice(monkeypatch, loads,
     assert sorted(scripted.asked) == ["decode-0"] * 3 + ["decode-1"] * 3
 
 
-def test_a_probe_that_waited_in_a_busy_peers_queue_is_not_held_against_it(monkeypatch):
-    scripted = Scripted(monkeypatch, (5, 1), 180)
+def test_a_probe_that_waited_in_a_busy_peers_queue_is_not_held_against_it(monkeypatch, capsys):
+    scripted = Scripted(monkeypatch, (5, 1), DEADLINE)
     assert asyncio.run(scripted.prove("prefill-0")) == "passed"
     assert set(scripted.asked) == {"decode-1"}
+    assert capsys.readouterr().err.count("no good. decode-1 is busy, so prefill-0 is probed again") == 10
