@@ -97,7 +97,7 @@ class Worker(Program, Engine):
 
     def is_up(self):
         if not self._has_window and super().is_up():
-            (self._core,) = self.ranks("open_window", _WINDOW_PORT)
+            self._core = int(self.ranks("open_window", _WINDOW_PORT)[0])
             self._has_window = True
         return self._has_window
 
