@@ -315,6 +315,7 @@ def test_a_request_preempted_after_receiving_is_recomputed(pool):
     small = Wanted("decode", args=("--num-gpu-blocks-override", "13", "--max-model-len", "1024"))
     prefill, decode = pool.get(PREFILL, small)
     attempts = [Attempt(prefill, decode, request(tokens(250, seed), max_tokens=770)) for seed in (1, 2)]
+    received = decode.received_tokens()
     for attempt in attempts:
         attempt.offer()
     with ThreadPoolExecutor() as threads:
@@ -322,7 +323,7 @@ def test_a_request_preempted_after_receiving_is_recomputed(pool):
             assert gap(decode, attempt.body["prompt"], answer) < TOLERANCE["none"]
     wait_idle(prefill, decode)
     assert metrics(decode.url)("vllm:num_preemptions_total") > 0
-    assert decode.received_tokens() == 2 * 249
+    assert decode.received_tokens() - received == 2 * 249
 
 
 @pytest.mark.slow
