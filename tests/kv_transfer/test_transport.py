@@ -103,6 +103,7 @@ def test_a_peer_that_gets_a_dead_ones_port_is_read_at_its_own_addresses():
                 )
                 assert transport.buffer.slots[0].sum() == value * 1000
                 return segment
+        return None
 
     first = until(lambda: read(7), "a peer", 120)
     until(lambda: read(9, first), "another on the same port", 240)
