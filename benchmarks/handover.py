@@ -1,42 +1,56 @@
 """What one hand-over costs: its time against stock, prefill's time while frames flow, and the CPU of waiting.
 
-Hand-over time is the client's time to the first token, less the prefill engine's own time to its first token
-in that same request, from vLLM's metric. So prefill's noise cancels, and whatever a hand-over adds to prefill
-itself is a figure of its own. A *warm* row has the prompt in prefill's prefix cache, so there is nothing to
-hide the wire behind; decode never has it. vLLM recomputes the last block of a cached prompt, so a warm prompt
-is one token longer, which leaves just that token to compute. It also makes stock send one block more.
+Hand-over time is the client's time to the first token, less that of one engine alone. The *tail* is the part
+of it that follows prefill's own first token in the same request, by vLLM's metric, so it has none of
+prefill's noise. It can be negative: KV is whole once the last layer has attended, and prefill then has that
+layer's MLP left to compute.
+
+A *warm* row has the prompt in prefill's prefix cache, so there is nothing to hide the wire behind; decode
+never has it. vLLM recomputes the last block of a cached prompt, so a warm prompt is one token longer, which
+leaves just that token to compute. It also makes stock send one block more.
 """
 
 import contextlib
 import statistics
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from benchmarks import load, network
 from benchmarks.fleets import Fleets, Side, stock
+from benchmarks.servers import Server
 
 TOKENS, LAYERS, PAIRS = 2048, 30, 15
 PROMPT = load.prompts(1, TOKENS + 1)[0]
 Sample = dict[str, float]
+_OWN = "vllm:time_to_first_token_seconds_sum"
 
 
 def sample(side: Side, warm: bool) -> Sample:
     prefill, decode = side.engines
-    prompt, own = PROMPT[: TOKENS + warm], "vllm:time_to_first_token_seconds_sum"
+    prompt = PROMPT[: TOKENS + warm]
     with side.trial(len(prompt) - 1, warm):
-        before = prefill.metric(own), prefill.cpu_seconds(), decode.cpu_seconds()
+        before = prefill.metric(_OWN), prefill.cpu_seconds(), decode.cpu_seconds()
         first = load.stream(side.front, prompt, 1).first
         cpu = prefill.cpu_seconds() - before[1], decode.cpu_seconds() - before[2]
-    seconds = prefill.metric(own) - before[0]
-    assert 0 < seconds < first, "prefill did not report this request"
+    seconds = reported(prefill, before[0])
     return {
         "first token": first,
         "prefill": seconds,
-        "hand-over": first - seconds,
+        "tail": first - seconds,
         "prefill's CPU": cpu[0],
         "decode's CPU": cpu[1],
     }
+
+
+def reported(prefill: Server, before: float) -> float:
+    """The client may have its token before prefill has ended its step."""
+    for _ in range(100):
+        if seconds := prefill.metric(_OWN) - before:
+            return seconds
+        time.sleep(0.1)
+    raise RuntimeError(f"prefill did not report this request:\n{prefill.log.read_text()[-2000:]}")
 
 
 def compare(title: str, sides: Mapping[str, tuple[Side, int]], warm: bool) -> dict[str, list[Sample]]:
@@ -50,13 +64,12 @@ def compare(title: str, sides: Mapping[str, tuple[Side, int]], warm: bool) -> di
             if len(found[name]) * most <= turn * rounds:
                 found[name].append(sample(side, warm))
     print(f"{title}; medians, in seconds")
+    firsts = {name: median(samples, "first token") for name, samples in found.items()}
+    added = {name: first - firsts["alone"] for name, first in firsts.items()}
     for name, samples in found.items():
         figures = ", ".join(f"{key} {median(samples, key):.3f}" for key in samples[0])
-        low, high = (pick(one["hand-over"] for one in samples) for pick in (min, max))
-        share = median(samples, "hand-over") / median(found["stock"], "hand-over")
-        print(
-            f"  {name:6} x{len(samples):<3}{figures}; hand-over {low:.3f} to {high:.3f}, {share:.3f} of stock"
-        )
+        share = added[name] / added["stock"]
+        print(f"  {name:6} x{len(samples):<3}{figures}; hand-over {added[name]:.3f}, {share:.3f} of stock")
     return found
 
 
@@ -76,17 +89,12 @@ def wire_bytes(side: Side) -> float:
 
 
 def measure(fleets: Fleets) -> Iterator[tuple[str, Any]]:
-    ours, lossless, theirs = fleets.ours, fleets.ours_lossless, fleets.stock
+    alone, ours, lossless, theirs = fleets.alone, fleets.ours, fleets.ours_lossless, fleets.stock
     prefill, step = fleets.unloaded(TOKENS, 3)
     rate = network.slow_rate(TOKENS, prefill)
     link = f"{rate / 1e6:.0f} Mbit/s"
     with network.shaped(rate):
-        sides = {
-            "alone": (fleets.alone, PAIRS),
-            "c8": (ours, PAIRS),
-            "none": (lossless, 3),
-            "stock": (theirs, 5),
-        }
+        sides = {"alone": (alone, PAIRS), "c8": (ours, PAIRS), "none": (lossless, 3), "stock": (theirs, 5)}
         cold = compare(f"{link}, cold", sides, warm=False)
     ratios = [one["prefill"] / other["prefill"] for one, other in zip(cold["c8"], cold["alone"], strict=True)]
     print(
@@ -100,9 +108,13 @@ def measure(fleets: Fleets) -> Iterator[tuple[str, Any]]:
     yield "cold", {"bits per second": rate, "layer": layer, "step": step, "samples": cold}
 
     with network.shaped(rate):
-        yield "warm", compare(f"{link}, warm", {"c8": (ours, 3), "stock": (theirs, 3)}, warm=True)
-    sides = {"c8": (ours, PAIRS), "none": (lossless, PAIRS), "stock": (theirs, PAIRS)}
-    yield "loopback", compare("Loopback, warm", sides, warm=True)
+        sides = {"alone": (alone, 3), "c8": (ours, 3), "stock": (theirs, 3)}
+        yield "warm", compare(f"{link}, warm", sides, warm=True)
+    each = {"alone": alone, "c8": ours, "none": lossless, "stock": theirs}
+    yield (
+        "loopback",
+        compare("Loopback, warm", {name: (side, PAIRS) for name, side in each.items()}, warm=True),
+    )
 
 
 def measure_fp8(fleets: Fleets) -> Iterator[tuple[str, Any]]:
@@ -112,7 +124,8 @@ def measure_fp8(fleets: Fleets) -> Iterator[tuple[str, Any]]:
         return
     rate = network.slow_rate(TOKENS, fleets.unloaded(TOKENS, 3)[0])
     with contextlib.ExitStack() as stack:
-        sides = {"c8": (fleets.ours, 3), "stock": (stock(stack, "--kv-cache-dtype", "fp8"), 3)}
+        theirs = stock(stack, "--kv-cache-dtype", "fp8")
+        sides = {"alone": (fleets.alone, 3), "c8": (fleets.ours, 3), "stock": (theirs, 3)}
         with network.shaped(rate):
             yield (
                 "cold",
