@@ -1,11 +1,13 @@
-"""The sides that are compared: two engines and a router each, on the same cores, with none pinned."""
+"""The sides that are compared: two engines and a router each, on the same cores, with none pinned.
+
+One runs at a time, so that no side's idle engines take memory or cycles from another's.
+"""
 
 import contextlib
 import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from benchmarks import load, servers
 from benchmarks.servers import Server
@@ -33,48 +35,10 @@ class Side:
             logs = "\n".join(server.log.read_text()[-2000:] for server in (self.front, *self.engines))
             raise RuntimeError(f"decode received KV for {received:.0f} of {prompt_tokens} tokens:\n{logs}")
 
-    def _received(self) -> float:
-        return self.engines[1].metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
-
-
-class Fleets(contextlib.ExitStack):
-    """Starts each side when it is first asked for. To save memory, one `plain` side runs at a time."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._plain: dict[int, Side] = {}
-        self._plain_servers = self.enter_context(contextlib.ExitStack())
-
-    @cached_property
-    def ours(self) -> Side:
-        engines = _engines(self, "ours")
-        return _ready(Side(self.enter_context(servers.our_router(*engines, "c8")), engines), "/ready")
-
-    @cached_property
-    def ours_lossless(self) -> Side:
-        engines = self.ours.engines
-        return _ready(Side(self.enter_context(servers.our_router(*engines, "none")), engines), "/ready")
-
-    @cached_property
-    def alone(self) -> Side:
-        """Our prefill engine, asked directly: it answers by itself, and no frame flows."""
-        return Side(self.ours.engines[0], self.ours.engines, split=False)
-
-    @cached_property
-    def stock(self) -> Side:
-        return stock(self)
-
-    def plain(self, chunk: int) -> Side:
-        """Requests are alike, so taking turns spreads them evenly."""
-        if chunk not in self._plain:
-            stack = self._plain_servers
-            stack.close()
-            engines = _engines(stack, "plain", "--max-num-batched-tokens", str(chunk))
-            router = servers.vllm_router(
-                "--policy", "round_robin", "--worker-urls", *(e.url for e in engines)
-            )
-            self._plain = {chunk: _ready(Side(stack.enter_context(router), engines, split=False))}
-        return self._plain[chunk]
+    @property
+    def alone(self) -> "Side":
+        """The prefill engine, asked directly: it answers by itself, and no KV flows."""
+        return Side(self.engines[0], self.engines, split=False)
 
     def unloaded(self, prompt_tokens: int, rounds: int) -> tuple[float, float]:
         """The seconds that one idle engine takes for such a prompt, and then for each token."""
@@ -84,25 +48,53 @@ class Fleets(contextlib.ExitStack):
         gaps = [gap for timed in found for gap in timed.gaps]
         return statistics.median(timed.first for timed in found), statistics.median(gaps)
 
+    def _received(self) -> float:
+        return self.engines[1].metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
 
-def stock(stack: contextlib.ExitStack, *args: str) -> Side:
+
+@contextlib.contextmanager
+def ours() -> Iterator[Side]:
+    with _engines("ours") as engines, routed(engines, "c8") as side:
+        yield side
+
+
+@contextlib.contextmanager
+def routed(engines: Sequence[Server], codec: str) -> Iterator[Side]:
+    """A router in front of our engines. The codec is the router's choice, so they can serve several."""
+    with servers.our_router(*engines, codec) as router:
+        yield _ready(Side(router, engines), "/ready")
+
+
+@contextlib.contextmanager
+def stock(*args: str) -> Iterator[Side]:
     bootstrap = str(servers.free_port())
-    prefill, decode = engines = _engines(stack, "stock", *args, VLLM_MOONCAKE_BOOTSTRAP_PORT=bootstrap)
-    router = servers.vllm_router(
-        *("--vllm-pd-disaggregation", "--kv-connector", "mooncake"),
-        *("--prefill", prefill.url, bootstrap, "--decode", decode.url),
-    )
-    return _ready(Side(stack.enter_context(router), engines))
+    with _engines("stock", *args, VLLM_MOONCAKE_BOOTSTRAP_PORT=bootstrap) as engines:
+        workers = ("--prefill", engines[0].url, bootstrap, "--decode", engines[1].url)
+        with servers.vllm_router(
+            "--vllm-pd-disaggregation", "--kv-connector", "mooncake", *workers
+        ) as router:
+            yield _ready(Side(router, engines))
 
 
-def _engines(stack: contextlib.ExitStack, kind: servers.Kind, *args: str, **variables: str) -> list[Server]:
-    engines = [
-        stack.enter_context(servers.engine(kind, role, (*_ARGS, *args), **_DEV, **variables))
-        for role in ("prefill", "decode")
-    ]
-    for engine in engines:
-        engine.wait()
-    return engines
+@contextlib.contextmanager
+def plain(chunk: int) -> Iterator[Side]:
+    """Requests are alike, so taking turns spreads them evenly."""
+    with _engines("plain", "--max-num-batched-tokens", str(chunk)) as engines:
+        urls = [engine.url for engine in engines]
+        with servers.vllm_router("--policy", "round_robin", "--worker-urls", *urls) as router:
+            yield _ready(Side(router, engines, split=False))
+
+
+@contextlib.contextmanager
+def _engines(kind: servers.Kind, *args: str, **variables: str) -> Iterator[list[Server]]:
+    with contextlib.ExitStack() as stack:
+        engines = [
+            stack.enter_context(servers.engine(kind, role, (*_ARGS, *args), **_DEV, **variables))
+            for role in ("prefill", "decode")
+        ]
+        for engine in engines:
+            engine.wait()
+        yield engines
 
 
 def _ready(side: Side, path: str = "/health") -> Side:

@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from benchmarks import load, network
-from benchmarks.fleets import Fleets, Side
+from benchmarks import fleets, load, network
+from benchmarks.fleets import Side
 
 STREAMS, STREAM_PROMPT = 4, 128
 LONG_PROMPTS, LONG_TOKENS, LONG_ANSWER, BUSY = 4, 2048, 8, 0.8
-# The first is the yardstick, and the last is left running for `goodput`.
-CHUNKS = (512, 2048, 32, 128)
+CHUNKS = (32, 128, 512, 2048)
 
 
 def disturb(side: Side, interval: float) -> dict[str, list[float]]:
@@ -47,15 +46,19 @@ def report(name: str, found: dict[str, list[float]], ours: dict[str, list[float]
     )
 
 
-def measure(fleets: Fleets) -> Iterator[tuple[str, Any]]:
-    prefill, _ = fleets.unloaded(LONG_TOKENS, 1)
-    rate, interval = network.slow_rate(LONG_TOKENS, prefill), prefill / BUSY
-    print(f"A prompt of {LONG_TOKENS} tokens every {interval:.1f} s; the link has {rate / 1e6:.0f} Mbit/s")
-    with network.shaped(rate):
-        ours = disturb(fleets.ours, interval)
+def measure() -> Iterator[tuple[str, Any]]:
+    with fleets.ours() as side:
+        prefill, _ = side.unloaded(LONG_TOKENS, 1)
+        rate, interval = network.slow_rate(LONG_TOKENS, prefill), prefill / BUSY
+        print(
+            f"A prompt of {LONG_TOKENS} tokens every {interval:.1f} s; the link has {rate / 1e6:.0f} Mbit/s"
+        )
+        with network.shaped(rate):
+            ours = disturb(side, interval)
     report("kvbaton", ours, ours)
     yield "kvbaton", ours
     for chunk in CHUNKS:
-        found = disturb(fleets.plain(chunk), interval)
+        with fleets.plain(chunk) as side:
+            found = disturb(side, interval)
         report(f"plain, {chunk}", found, ours)
         yield f"plain, {chunk}", found

@@ -12,13 +12,13 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from benchmarks import load, network
-from benchmarks.fleets import Fleets, Side
+from benchmarks import fleets, load, network
+from benchmarks.fleets import Side
 
 PROMPT, ANSWER, REQUESTS = 512, 16, 30
 FIRST_TOKEN_PREFILLS, GAP_STEPS, SHARE = 5, 10, 0.9
 # Requests in the time of one prefill. Slow arrivals take longest, so a sweep stops when it has its figure.
-LOADS = (1.6, 1.3, 1.1, 0.9, 0.75, 0.6, 0.5, 0.4, 0.3, 0.2)
+LOADS = (2.4, 2.0, 1.6, 1.3, 1.1, 0.9, 0.75, 0.6, 0.5, 0.4, 0.3, 0.2)
 CHUNK = 128
 BURST, SHORT_PROMPT, SHORT_ANSWER = 12, 32, 32
 Point = dict[str, Any]
@@ -72,20 +72,23 @@ def sweep(name: str, side: Side, rates: Sequence[float], limits: Mapping[str, fl
     return curve
 
 
-def measure(fleets: Fleets) -> Iterator[tuple[str, Any]]:
-    ours, theirs, plain = fleets.ours, fleets.stock, fleets.plain(CHUNK)
-    prefill, step = fleets.unloaded(PROMPT, 5)
-    limits = {"first token": FIRST_TOKEN_PREFILLS * prefill, "gap": GAP_STEPS * step}
-    link, rates = network.slow_rate(PROMPT, prefill), [share / prefill for share in LOADS]
-    print(f"First token within {limits['first token']:.2f} s, and no gap over {limits['gap']:.2f} s")
-    print(f"The link has {link / 1e6:.0f} Mbit/s")
-    yield "limits", limits
-    # A pair has one engine for prompts, so it has no chance at the rates that two can take.
-    with network.shaped(link):
-        yield "kvbaton", sweep("kvbaton", ours, rates[2:], limits)
-        yield "stock", sweep("stock", theirs, rates[3:], limits)
+def measure() -> Iterator[tuple[str, Any]]:
+    with fleets.ours() as side:
+        prefill, step = side.unloaded(PROMPT, 5)
+        limits = {"first token": FIRST_TOKEN_PREFILLS * prefill, "gap": GAP_STEPS * step}
+        link, rates = network.slow_rate(PROMPT, prefill), [share / prefill for share in LOADS]
+        print(f"First token within {limits['first token']:.2f} s, and no gap over {limits['gap']:.2f} s")
+        print(f"The link has {link / 1e6:.0f} Mbit/s")
+        yield "limits", limits
+        # A pair has one engine for prompts, so it has no chance at the rates that two can take.
+        pair_rates = [rate for rate in rates if rate < 1.5 / prefill]
+        with network.shaped(link):
+            yield "kvbaton", sweep("kvbaton", side, pair_rates, limits)
+    with fleets.stock() as side, network.shaped(link):
+        yield "stock", sweep("stock", side, pair_rates, limits)
     name = f"two plain engines, chunks of {CHUNK}"
-    yield name, sweep(name, plain, rates, limits)
+    with fleets.plain(CHUNK) as side:
+        yield name, sweep(name, side, rates, limits)
 
 
 def burst(side: Side, prompt: int, answer: int) -> float:
@@ -100,15 +103,15 @@ def lone(side: Side, prompt: int) -> float:
         return statistics.median(load.stream(side.front, one, 1).first for one in load.prompts(BURST, prompt))
 
 
-def measure_losses(fleets: Fleets) -> Iterator[tuple[str, Any]]:
+def measure_losses() -> Iterator[tuple[str, Any]]:
     """With no limits and on loopback, where a hand-over has little to hide."""
-    sides = {"kvbaton": fleets.ours, "stock": fleets.stock, f"plain, {CHUNK}": fleets.plain(CHUNK)}
-    trials = {
-        f"Seconds to the first token of {SHORT_PROMPT}": lambda side: lone(side, SHORT_PROMPT),
-        f"Requests a second, {SHORT_PROMPT} tokens in": lambda side: burst(side, SHORT_PROMPT, SHORT_ANSWER),
-        f"Requests a second, {PROMPT} tokens in": lambda side: burst(side, PROMPT, ANSWER),
-    }
-    for title, trial in trials.items():
-        found = {name: trial(side) for name, side in sides.items()}
-        print(f"{title}:", "; ".join(f"{name} {figure:.3f}" for name, figure in found.items()))
-        yield title, found
+    starts = {"kvbaton": fleets.ours, "stock": fleets.stock, f"plain, {CHUNK}": lambda: fleets.plain(CHUNK)}
+    for name, start in starts.items():
+        with start() as side:
+            found = {
+                f"seconds to the first token of {SHORT_PROMPT}": lone(side, SHORT_PROMPT),
+                f"requests a second, {SHORT_PROMPT} tokens in": burst(side, SHORT_PROMPT, SHORT_ANSWER),
+                f"requests a second, {PROMPT} tokens in": burst(side, PROMPT, ANSWER),
+            }
+        print(f"{name}:", "; ".join(f"{figure:.3f} {title}" for title, figure in found.items()))
+        yield name, found

@@ -1,29 +1,29 @@
 """What one hand-over costs: its time against stock, prefill's time while frames flow, and the CPU of waiting.
 
-Hand-over time is the client's time to the first token, less that of one engine alone. The *tail* is the part
-of it that follows prefill's own first token in the same request, by vLLM's metric, so it has none of
-prefill's noise. It can be negative: KV is whole once the last layer has attended, and prefill then has that
-layer's MLP left to compute.
+Hand-over time is the client's time to the first token, less that of the same prefill engine alone. The *tail*
+is the part of it that follows prefill's own first token in the same request, by vLLM's metric, so it has none
+of prefill's noise. It can be negative: KV is whole once the last layer has attended, and prefill then has
+that layer's MLP left to compute.
 
 A *warm* row has the prompt in prefill's prefix cache, so there is nothing to hide the wire behind; decode
 never has it. vLLM recomputes the last block of a cached prompt, so a warm prompt is one token longer, which
 leaves just that token to compute. It also makes stock send one block more.
 """
 
-import contextlib
 import statistics
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks import load, network
-from benchmarks.fleets import Fleets, Side, stock
+from benchmarks import fleets, load, network
+from benchmarks.fleets import Side
 from benchmarks.servers import Server
 
 TOKENS, LAYERS, PAIRS = 2048, 30, 15
 PROMPT = load.prompts(1, TOKENS + 1)[0]
 Sample = dict[str, float]
+Samples = dict[str, list[Sample]]  # by side
 _OWN = "vllm:time_to_first_token_seconds_sum"
 
 
@@ -53,24 +53,34 @@ def reported(prefill: Server, before: float) -> float:
     raise RuntimeError(f"prefill did not report this request:\n{prefill.log.read_text()[-2000:]}")
 
 
-def compare(title: str, sides: Mapping[str, tuple[Side, int]], warm: bool) -> dict[str, list[Sample]]:
-    """Each side has its number of rounds, spread evenly over the run. Every other round goes backwards."""
-    found: dict[str, list[Sample]] = {name: [] for name in sides}
-    for side, _ in sides.values() if warm else ():
-        load.stream(side.engines[0], PROMPT, 1)
-    most = max(rounds for _, rounds in sides.values())
+def compare(title: str, sides: Mapping[str, tuple[Side, int]], warm: bool) -> Samples:
+    """Sides that share a pair of engines take turns with its prefill engine alone.
+
+    Each has its number of rounds, spread evenly over the run. Every other round goes backwards.
+    """
+    first, most = max(sides.values(), key=lambda entry: entry[1])
+    sides = {"alone": (first.alone, most), **sides}
+    found: Samples = {name: [] for name in sides}
+    if warm:
+        load.stream(first.engines[0], PROMPT, 1)
     for turn in range(most):
         for name, (side, rounds) in list(sides.items())[:: -1 if turn % 2 else 1]:
             if len(found[name]) * most <= turn * rounds:
                 found[name].append(sample(side, warm))
     print(f"{title}; medians, in seconds")
-    firsts = {name: median(samples, "first token") for name, samples in found.items()}
-    added = {name: first - firsts["alone"] for name, first in firsts.items()}
     for name, samples in found.items():
         figures = ", ".join(f"{key} {median(samples, key):.3f}" for key in samples[0])
-        share = added[name] / added["stock"]
-        print(f"  {name:6} x{len(samples):<3}{figures}; hand-over {added[name]:.3f}, {share:.3f} of stock")
+        print(f"  {name:6} x{len(samples):<3}{figures}; hand-over {added(found, name):.3f}")
     return found
+
+
+def added(found: Samples, name: str) -> float:
+    return median(found[name], "first token") - median(found["alone"], "first token")
+
+
+def against(title: str, ours: Samples, theirs: Samples) -> None:
+    shares = (f"{name} {added(ours, name) / added(theirs, 'stock'):.3f}" for name in ours if name != "alone")
+    print(f"{title}; against stock:", ", ".join(shares))
 
 
 def median(samples: list[Sample], key: str) -> float:
@@ -88,46 +98,55 @@ def wire_bytes(side: Side) -> float:
     return wire
 
 
-def measure(fleets: Fleets) -> Iterator[tuple[str, Any]]:
-    alone, ours, lossless, theirs = fleets.alone, fleets.ours, fleets.ours_lossless, fleets.stock
-    prefill, step = fleets.unloaded(TOKENS, 3)
-    rate = network.slow_rate(TOKENS, prefill)
-    link = f"{rate / 1e6:.0f} Mbit/s"
-    with network.shaped(rate):
-        sides = {"alone": (alone, PAIRS), "c8": (ours, PAIRS), "none": (lossless, 3), "stock": (theirs, 5)}
-        cold = compare(f"{link}, cold", sides, warm=False)
+def report_cold(cold: Samples, layer: float, step: float) -> None:
     ratios = [one["prefill"] / other["prefill"] for one, other in zip(cold["c8"], cold["alone"], strict=True)]
     print(
         f"Prefill with frames flowing: {statistics.median(ratios):.3f} of none "
         f"({min(ratios):.3f} to {max(ratios):.3f} over {PAIRS} pairs)"
     )
-    layer = wire_bytes(ours) * 8 / rate / LAYERS
     print(
         f"Floor: {layer + step:.3f} s, of one layer on the wire ({layer:.3f}) and a decode step ({step:.3f})"
     )
-    yield "cold", {"bits per second": rate, "layer": layer, "step": step, "samples": cold}
-
-    with network.shaped(rate):
-        sides = {"alone": (alone, 3), "c8": (ours, 3), "stock": (theirs, 3)}
-        yield "warm", compare(f"{link}, warm", sides, warm=True)
-    each = {"alone": alone, "c8": ours, "none": lossless, "stock": theirs}
-    yield (
-        "loopback",
-        compare("Loopback, warm", {name: (side, PAIRS) for name, side in each.items()}, warm=True),
-    )
 
 
-def measure_fp8(fleets: Fleets) -> Iterator[tuple[str, Any]]:
+def measure() -> Iterator[tuple[str, Any]]:
+    ours: dict[str, Samples] = {}
+    with fleets.ours() as c8, fleets.routed(c8.engines, "none") as none:
+        prefill, step = c8.unloaded(TOKENS, 3)
+        rate = network.slow_rate(TOKENS, prefill)
+        cold, warm = (f"{rate / 1e6:.0f} Mbit/s, {state}" for state in ("cold", "warm"))
+        loopback = "Loopback, warm"
+        with network.shaped(rate):
+            ours[cold] = compare(cold, {"c8": (c8, PAIRS), "none": (none, 3)}, warm=False)
+            ours[warm] = compare(warm, {"c8": (c8, 3)}, warm=True)
+        ours[loopback] = compare(loopback, {"c8": (c8, PAIRS), "none": (none, PAIRS)}, warm=True)
+        layer = wire_bytes(c8) * 8 / rate / LAYERS
+    report_cold(ours[cold], layer, step)
+    yield "kvbaton", {"bits per second": rate, "layer": layer, "step": step, "samples": ours}
+
+    theirs: dict[str, Samples] = {}
+    with fleets.stock() as side:
+        with network.shaped(rate):
+            theirs[cold] = compare(cold, {"stock": (side, 5)}, warm=False)
+            theirs[warm] = compare(warm, {"stock": (side, 3)}, warm=True)
+        theirs[loopback] = compare(loopback, {"stock": (side, PAIRS)}, warm=True)
+    for title in ours:
+        against(title, ours[title], theirs[title])
+    yield "stock", theirs
+
+
+def measure_fp8() -> Iterator[tuple[str, Any]]:
     """Stock's own way to send as few bytes as `c8` does."""
     if "avx512f" not in Path("/proc/cpuinfo").read_text():
         print("An fp8 cache was not timed: vLLM needs AVX-512 for it")
         return
-    rate = network.slow_rate(TOKENS, fleets.unloaded(TOKENS, 3)[0])
-    with contextlib.ExitStack() as stack:
-        theirs = stock(stack, "--kv-cache-dtype", "fp8")
-        sides = {"alone": (fleets.alone, 3), "c8": (fleets.ours, 3), "stock": (theirs, 3)}
+    with fleets.ours() as side:
+        rate = network.slow_rate(TOKENS, side.unloaded(TOKENS, 3)[0])
+        title = f"{rate / 1e6:.0f} Mbit/s, cold, stock with an fp8 cache"
         with network.shaped(rate):
-            yield (
-                "cold",
-                compare(f"{rate / 1e6:.0f} Mbit/s, cold, stock with an fp8 cache", sides, warm=False),
-            )
+            ours = compare(title, {"c8": (side, 3)}, warm=False)
+    yield "kvbaton", ours
+    with fleets.stock("--kv-cache-dtype", "fp8") as side, network.shaped(rate):
+        theirs = compare(title, {"stock": (side, 3)}, warm=False)
+    against(title, ours, theirs)
+    yield "stock", theirs

@@ -1,4 +1,4 @@
-"""The benchmarks of whole fleets. They share engines, so several in one command take less time."""
+"""The benchmarks of whole fleets."""
 
 import argparse
 import json
@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 from benchmarks import gaps, goodput, handover, network
-from benchmarks.fleets import Fleets
 
 PARTS = {
     "handover": handover.measure,
@@ -28,14 +27,13 @@ def main() -> None:
     network.isolate()
     sys.stdout.reconfigure(line_buffering=True)
     args.output.mkdir(parents=True, exist_ok=True)
-    with Fleets() as fleets:
-        for part in args.only:
-            print(f"-- {part}")
-            began, results = time.monotonic(), {}
-            for name, result in PARTS[part](fleets):
-                results[name] = result
-                (args.output / f"{part}.json").write_text(json.dumps(results))
-            print(f"That took {time.monotonic() - began:.0f} s")
+    for part in args.only:
+        print(f"-- {part}")
+        began, results = time.monotonic(), {}
+        for name, result in PARTS[part]():
+            results[name] = result
+            (args.output / f"{part}.json").write_text(json.dumps(results))
+        print(f"That took {time.monotonic() - began:.0f} s")
 
 
 if __name__ == "__main__":
