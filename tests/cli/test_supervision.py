@@ -90,7 +90,8 @@ def test_an_engine_that_dies_at_start_stops_serve_with_its_cause_and_log(kvbaton
     ],
 )
 def test_no_process_outlives_the_command(kvbaton, stand_ins, model, name, doing, number):
-    command = kvbaton(name, model, "--port", 0, **stand_ins.env(prefill=doing, decode=doing))
+    under = ["env", "--default-signal"]  # the tests may themselves be under nohup
+    command = kvbaton(name, model, "--port", 0, under=under, **stand_ins.env(prefill=doing, decode=doing))
     engines = stand_ins.started(2 if name == "serve" else 1)
     command.expect("^curl " if doing == "serve" else "loading weights|Starting to load")
     assert [process.name() for process in command.processes()].count("sh") >= len(engines)
@@ -102,6 +103,15 @@ def test_no_process_outlives_the_command(kvbaton, stand_ins, model, name, doing,
         assert command.process.wait(60) == 0
         assert not command.processes()
     assert not command.err
+
+
+def test_under_nohup_serve_outlives_its_terminal(kvbaton, stand_ins, model):
+    serve = kvbaton("serve", model, "--port", 0, under=["nohup"], **stand_ins.env())
+    url = serve.expect(r" at (http://\S+)/v1")[1]
+    os.killpg(serve.process.pid, signal.SIGHUP)
+    with pytest.raises(subprocess.TimeoutExpired):
+        serve.process.wait(2)
+    assert httpx.get(f"{url}/ready").is_success
 
 
 @pytest.mark.slow
