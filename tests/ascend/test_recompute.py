@@ -36,6 +36,7 @@ def test_the_test_scheduler_ends_a_request_as_the_real_one_does(ending):
 
 @pytest.mark.parametrize("logprobs", [None, 2])
 def test_an_answer_goes_on_inside_a_character_until_it_is_preempted_again(ending, logprobs):
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
     from vllm.sampling_params import RequestOutputKind, SamplingParams
     from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
     from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
@@ -53,7 +54,8 @@ def test_an_answer_goes_on_inside_a_character_until_it_is_preempted_again(ending
         OutputProcessor(tokenizer, collect_stats=False),
         RequestOutputCollector(delta, "request"),
     )
-    leg = Leg(Resume([[token] for token in before]), SimpleNamespace(stream=True, kv_transfer_params=None))
+    asked = CompletionRequest(prompt=prompt, stream=True)
+    leg = Leg(Resume([[token] for token in before]), asked)
 
     async def engine():
         processor.add_request(request, None, queue=queue)

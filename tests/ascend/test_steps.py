@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from kvbaton.decode_worker import room
 from tests.ascend import checkpoints
 
 OFF = '"recompute_scheduler_enable": false'
@@ -68,8 +69,9 @@ def test_prompt_logprobs_do_not_slip_past_the_refusal_under_vllms_own_scheduler(
     assert "scored" not in decode.tables
 
 
-def test_a_preempted_request_ends_as_recomputed(handover, engines):
+def test_a_preempted_request_ends_as_recomputed(handover, engines, monkeypatch):
     """Two prompts fill their blocks, and one block is left for both of them to grow into."""
+    monkeypatch.setattr(room, "HEADROOM_TOKENS", 0)  # or the second would wait for room
     prefill, decode = engines
     held = decode.blocks.get_new_blocks(decode.blocks.get_num_free_blocks() - 5)
     rows = handover.random_rows(prefill, 230)
