@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from kvbaton.cli.engine import command
+from kvbaton.cli.guard import GRACE_SECONDS
 from kvbaton.cli.machine import this_machine
 from kvbaton.protocol import routes
 from kvbaton.spec.deployment import Spec
@@ -193,7 +194,11 @@ class Fleet:
                 worker.process.wait(60)
             case "terminated":  # how a drain that has run out of time ends its engine
                 worker.signal(signal.SIGTERM)
-                worker.process.wait(60)
+                # vLLM may stop its core and then wait for ever on the open streams, so the guard kills it.
+                killing = time.monotonic() + GRACE_SECONDS
+                while worker.process.poll() is None and time.monotonic() < killing:
+                    time.sleep(0.1)
+                worker.kill()
             case "frozen":
                 worker.freeze()
             case "cut off":
