@@ -40,6 +40,10 @@ class Network:
         for here, there in ((one, other), (other, one)):
             self._run(here, f"ip address add {self.addresses[here]} peer {self.addresses[there]} dev {there}")
             self._run(here, f"ip link set dev {there} up")
+            # Not the machine's own choice. BBR takes a slowed link for a policer, and goes on at a quarter of
+            # its rate long after `speed_up`, so a dead worker's last bytes would keep their slots that long.
+            route = f"{self.addresses[there]} dev {there} src {self.addresses[here]} congctl reno"
+            self._run(here, f"ip route replace {route}")
 
     def cut(self, one, other):
         """Packets vanish, as behind a dead switch. A link that was set down would tell both ends at once."""
