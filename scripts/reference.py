@@ -1,6 +1,7 @@
 """The field reference, as Markdown, from the CRD's own schema."""
 
 import json
+import re
 
 from kvbaton.spec.pods import OWN_VARIABLES
 from kvbaton.spec.rules import INT_OR_STRING, VALIDATIONS
@@ -11,7 +12,8 @@ _ROLES = "prefill, decode"
 _SPEC_RULES = [
     {"message": message}
     for message in (
-        "on a cluster, an Ascend pod's ranks (tensorParallel x dataParallel / nodes) must fit one node",
+        "on a cluster, an Ascend pod's share of its engine's ranks must fit one node",
+        "context parallelism, in any engineArgs, needs kvTransfer.connector upstream",
         "engineArgs start with a flag, and hold none that [kvbaton owns](configuration.md#vllms-flags)",
         f"env names each variable once, with value or valueFrom, and none of {', '.join(OWN_VARIABLES)}",
         "a podTemplate holds only metadata and spec",
@@ -39,7 +41,8 @@ def page(root):
     spec, status = root["properties"]["spec"], root["properties"]["status"]
     fields = spec["properties"]
     sections = ("prefill", "decode", "kvTransfer", "router", "weights", "network", "ascend", "scheduling")
-    shared = [rule for rule in spec[VALIDATIONS] if "NPUs of an" not in rule["message"]]
+    summed_up = re.compile("NPUs of an|context parallelism")
+    shared = [rule for rule in spec[VALIDATIONS] if not summed_up.search(rule["message"])]
     decode_only = fields["decode"]["properties"].keys() - fields["prefill"]["properties"].keys()
     connectors = fields["decode"]["properties"]["extraConnectors"]
     plain = {name: field for name, field in fields.items() if name not in sections}

@@ -66,7 +66,7 @@ def _run(spec: Spec, role: Role, seat: Seat, sockets: contextlib.ExitStack) -> N
     if seat.control_port is not None:
         control = sockets.enter_context(reserve(host, seat.control_port, "--control-port"))
     address = peer_address(host, seat.interface)
-    machine = this_machine(workers.ranks_per_node, address)
+    machine = this_machine(spec.ranks_per_node(role), address)
     checkpoint = UNREAD
 
     def plan(leader: str) -> Launch:
@@ -84,7 +84,7 @@ def _run(spec: Spec, role: Role, seat: Seat, sockets: contextlib.ExitStack) -> N
         report.complain("warning", "workers ignore VLLM_API_KEY: only the router checks clients' keys")
 
     sizes = (workers.nodes, workers.tensor_parallel, workers.data_parallel, workers.expert_parallel)
-    terms = Terms(role, *sizes, workers.executor, port, seat.leader)
+    terms = Terms(role, *sizes, workers.executor, port, seat.leader, workers.pipeline_parallel)
     node = Node(
         seat.rank,
         terms,

@@ -30,22 +30,22 @@ def deal_devices(spec: Spec, envs: Mapping[Role, Mapping[str, str]]) -> list[dic
     dealt: list[dict[str, str]] = []
     taken: list[str] = []
     for role, env in envs.items():
-        workers = spec.workers(role)
+        workers, ranks = spec.workers(role), spec.ranks(role)
         if spec.accelerator is None or spec.accelerator == "cpu":
             dealt += [{}] * workers.replicas
             continue
         variable, listed = VISIBLE[spec.accelerator], devices(spec.accelerator, {**os.environ, **env})
         for index in range(workers.replicas):
             free = [name for name in dict.fromkeys(listed) if listed.count(name) > taken.count(name)]
-            if len(free) < workers.ranks:
-                needed = sum(each.replicas * each.ranks for each in map(spec.workers, envs))
+            if len(free) < ranks:
+                needed = sum(spec.workers(each).replicas * spec.ranks(each) for each in envs)
                 raise KvbatonError(
                     f"the engines need {needed} {spec.accelerator} devices, and {len(listed)} are visible, "
                     f"which leaves {len(free)} for {role}-{index}: use fewer ranks, or share a device by "
                     f"listing it twice in {variable} and giving -- --gpu-memory-utilization 0.4"
                 )
-            taken += free[: workers.ranks]
-            dealt.append({variable: ",".join(free[: workers.ranks])})
+            taken += free[:ranks]
+            dealt.append({variable: ",".join(free[:ranks])})
     return dealt
 
 

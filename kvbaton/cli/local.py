@@ -51,7 +51,8 @@ def on_one_node(spec: Spec, role: Role) -> Spec:
     workers = spec.workers(role)
     if workers.nodes == 1:
         return spec
-    _warn(f"{role}.nodes is {workers.nodes}, but here each engine runs its {workers.ranks} ranks on one node")
+    ranks = spec.ranks(role)
+    _warn(f"{role}.nodes is {workers.nodes}, but here each engine runs its {ranks} ranks on one node")
     return spec.model_copy(update={role: workers.model_copy(update={"nodes": 1})})
 
 

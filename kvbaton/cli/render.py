@@ -49,7 +49,7 @@ def _commands(owner: Owner, revision: Revision) -> list[str]:
     role = revision.role
     spec = as_in_pod(revision.spec, role)
     workers = spec.workers(role)
-    ranks = workers.ranks_per_node
+    ranks = spec.ranks_per_node(role)
     settings = {each.name: each.value for each in spec.env_of(role) if each.value is not None}
     machine = Machine(cores=ranks, ranks=ranks, native_bf16=True, settings=settings, interface="eth0")
     commands = []

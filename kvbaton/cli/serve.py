@@ -61,7 +61,7 @@ def _plan(
     checkpoints: Mapping[Role, Checkpoint],
     sockets: contextlib.ExitStack,
 ) -> list[Engine]:
-    ranks = sum(each.replicas * each.ranks for each in map(spec.workers, spec.roles))
+    ranks = sum(spec.workers(role).replicas * spec.ranks(role) for role in spec.roles)
     engines, taken = [], set[int]()
     for role, env in envs.items():
         machine = this_machine(ranks, env={**os.environ, **env})

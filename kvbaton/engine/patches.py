@@ -12,6 +12,7 @@ def apply() -> None:
     """vLLM calls this in each process, also of servers that are not ours, so the launch must ask for it."""
     if shared := os.environ.get("KVBATON_SHARED_CORES"):
         _read_queues_asleep()
+        _rotate_latent_attention_in_torch()
         if shared == "1":
             # The shared-memory all-reduce spins; gloo sleeps. Five times the token rate at TP 3 on 2 cores.
             _reduce_over_gloo()
@@ -25,6 +26,26 @@ def _read_queues_asleep() -> None:
     from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 
     SpinCondition.__init__ = functools.partialmethod(SpinCondition.__init__, busy_loop_s=0.0)
+
+
+def _rotate_latent_attention_in_torch() -> None:
+    """With the CPU's rotary operator, MLA's logprobs are off by up to 1.2, and differ by TP size.
+
+    This adds `-rotary_embedding` to the custom operators of `--compilation-config`, unless they name it. Only
+    the engine knows its model for certain, and the other models keep the faster operator.
+    """
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config.__func__
+
+    def check_and_update_config(platform: type, config: Any) -> None:
+        update(platform, config)
+        model, operators = config.model_config, config.compilation_config.custom_ops
+        is_latent = model is not None and getattr(model.hf_text_config, "kv_lora_rank", None)
+        if is_latent and not {"+rotary_embedding", "-rotary_embedding"}.intersection(operators):
+            operators.append("-rotary_embedding")
+
+    CpuPlatform.check_and_update_config = classmethod(check_and_update_config)
 
 
 def _reduce_over_gloo() -> None:

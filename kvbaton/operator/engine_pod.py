@@ -53,12 +53,12 @@ def as_in_pod(spec: Spec, role: Role) -> Spec:
 
 def engine_pod(owner: Owner, spec: Spec, role: Role, *, group: str, port: int, metadata: Object) -> Object:
     """`spec` is a revision's, in which the image and the accelerator are settled."""
-    workers, device = spec.workers(role), _device(spec)
+    workers, device, ranks = spec.workers(role), _device(spec), spec.ranks_per_node(role)
     volumes, mounts = _volumes(spec)
     # Declared, a host's ports keep the scheduler from placing two engines that want the same ones together.
     fixed = {*range(port + 2, port + ENGINE_PORTS), *connector_ports(spec, role, port)}
     others = sorted(fixed) if spec.network.host else ()
-    cpu = {"cpu": f"{250 * workers.ranks_per_node}m", "memory": f"{2 * workers.ranks_per_node}Gi"}
+    cpu = {"cpu": f"{250 * ranks}m", "memory": f"{2 * ranks}Gi"}
     container = {
         "name": CONTAINER,
         "image": spec.image,
@@ -72,7 +72,7 @@ def engine_pod(owner: Owner, spec: Spec, role: Role, *, group: str, port: int, m
         "resources": containers.amounts(
             spec.resources_of(role),
             requests={} if device else cpu,
-            limits={device: str(workers.ranks_per_node)} if device else {},
+            limits={device: str(ranks)} if device else {},
         ),
         "volumeMounts": mounts,
         "startupProbe": http_probe(
@@ -106,6 +106,7 @@ def _args(owner: Owner, spec: Spec, role: Role, group: str, port: int) -> list[s
     return [
         *(role, literal(spec.model)),
         *("--tp", str(workers.tensor_parallel), "--dp", str(workers.data_parallel)),
+        *(("--pp", str(workers.pipeline_parallel)) if workers.pipeline_parallel > 1 else ()),
         *(["--expert-parallel"] if workers.expert_parallel else []),
         *("--nodes", str(workers.nodes), *(place if workers.nodes > 1 else ())),
         *("--executor", workers.executor),
@@ -124,7 +125,9 @@ def _connector_args(spec: Spec, role: Role) -> list[str]:
     if spec.kv_transfer.is_upstream:
         args += ["--connector", spec.kv_transfer.connector]
         if spec.accelerator == "ascend":
-            args += ["--peer-tp", str(spec.workers(peer_of(role)).tensor_parallel)]
+            peer = spec.workers(peer_of(role))
+            args += ["--peer-tp", str(peer.tensor_parallel)]
+            args += ["--peer-pp", str(peer.pipeline_parallel)] if peer.pipeline_parallel > 1 else []
     for extra in spec.workers(role).extra_connectors:
         args += ["--extra-connector", literal(extra.model_dump_json(exclude_defaults=True))]
     return args

@@ -33,6 +33,7 @@ _SHARED: dict[str, Any] = {
 }
 _OWN = {
     "tensor_parallel",
+    "pipeline_parallel",
     "data_parallel",
     "expert_parallel",
     "nodes",
@@ -149,6 +150,6 @@ def _shaping(spec: Spec, role: Role) -> Object:
     if accelerator == "ascend":
         include |= {"ascend": True, "router": {"split"}}  # which decides whether there is a connector
         if spec.kv_transfer.is_upstream:  # that connector is told both roles' sizes
-            include |= {peer_of(role): {"tensor_parallel"}}
+            include |= {peer_of(role): {"tensor_parallel", "pipeline_parallel"}}
     data = merged.model_dump(mode="json", include=include, exclude_defaults=True)
     return {name: value for name, value in data.items() if value != {}} | {"accelerator": accelerator}

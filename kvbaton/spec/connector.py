@@ -5,7 +5,13 @@ import json
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import ENGINE_PORTS
 from kvbaton.protocol.descriptor import Role
-from kvbaton.spec.deployment import ASCEND_ALONE, ASCEND_UPSTREAM, ExtraConnector, Spec
+from kvbaton.spec.deployment import (
+    ASCEND_ALONE,
+    ASCEND_UPSTREAM,
+    ASCEND_UPSTREAM_STAGES,
+    ExtraConnector,
+    Spec,
+)
 from kvbaton.spec.flags import has_flag, is_switched_off
 
 _OURS = {
@@ -49,7 +55,7 @@ def connector_ports(spec: Spec, role: Role, port: int) -> range:
     if not spec.kv_transfer.is_upstream or role != "prefill":
         return range(0)
     if spec.accelerator == "ascend":
-        return range(_kv_port(port), _kv_port(port) + spec.prefill.ranks)
+        return range(_kv_port(port), _kv_port(port) + spec.ranks("prefill"))
     return range(port + _DIRECTORY, port + _DIRECTORY + 1)
 
 
@@ -80,9 +86,12 @@ def _upstream(spec: Spec, role: Role, port: int) -> Config:
     if spec.accelerator == "ascend":
         if not ASCEND_UPSTREAM.holds(spec):
             raise KvbatonError(f"{ASCEND_UPSTREAM.message} (--tp and --peer-tp, for one worker)")
-        # Each role checks its own sizes. Of the other's, the connector reads only the TP size.
+        if not ASCEND_UPSTREAM_STAGES.holds(spec):
+            raise KvbatonError(ASCEND_UPSTREAM_STAGES.message)
+        # Each role checks its own sizes. Of the other's, the connector reads only the TP and PP sizes.
         sizes: Config = {
             name: {"tp_size": workers.tensor_parallel, "dp_size": workers.data_parallel}
+            | ({"pp_size": workers.pipeline_parallel} if workers.pipeline_parallel > 1 else {})
             for name, workers in (("prefill", spec.prefill), ("decode", spec.decode))
         }
         return _connector("MooncakeConnectorV1", None, _KV_ROLES[role], sizes) | {"kv_port": _kv_port(port)}

@@ -1,11 +1,13 @@
 """The ModelDeployment: one resource that describes a whole system, on a laptop or on a cluster."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import Field
 
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.transfer import Codec
+from kvbaton.spec import context
 from kvbaton.spec.merge import merge_json_flags
 from kvbaton.spec.owned import EngineArgs
 from kvbaton.spec.pods import (
@@ -68,6 +70,9 @@ class Workers(Section):
 
     replicas: int = Field(default=1, ge=1, le=1024, description="How many engines.")
     tensor_parallel: int = Field(default=1, ge=1, le=1024, description="Ranks that share each layer.")
+    pipeline_parallel: int = Field(
+        default=1, ge=1, le=128, description="Stages that share out the layers, each with that many ranks."
+    )
     data_parallel: int = Field(
         default=1, ge=1, le=1024, description="Copies of those ranks in each engine, each with its own cache."
     )
@@ -112,9 +117,10 @@ class Workers(Section):
             lambda self: self.data_parallel % self.nodes == 0 or self.nodes % self.data_parallel == 0,
         ),
         Rule(
-            "tensorParallel x dataParallel must be a multiple of nodes",
-            "self.nodes < 1 || self.tensorParallel * self.dataParallel % self.nodes == 0",
-            lambda self: self.ranks % self.nodes == 0,
+            "tensorParallel x pipelineParallel x dataParallel must be a multiple of nodes",
+            "self.nodes < 1 "
+            "|| self.tensorParallel * self.pipelineParallel * self.dataParallel % self.nodes == 0",
+            lambda self: self.tensor_parallel * self.pipeline_parallel * self.data_parallel % self.nodes == 0,
         ),
         Rule(
             "maxSurge and maxUnavailable cannot both be 0, unless strategy is Recreate",
@@ -122,15 +128,6 @@ class Workers(Section):
             lambda self: self.strategy == "Recreate" or self.max_surge or self.max_unavailable,
         ),
     )
-
-    @property
-    def ranks(self) -> int:
-        """Of one whole engine. Each takes one device."""
-        return self.tensor_parallel * self.data_parallel
-
-    @property
-    def ranks_per_node(self) -> int:
-        return self.ranks // self.nodes
 
 
 class DecodeWorkers(Workers):
@@ -197,6 +194,16 @@ _NOT_UPSTREAM = "self.kvTransfer.connector != 'upstream'"
 _NO_PULL = f"{_NOT_UPSTREAM} || self.router.split == 'never'"
 _NOT_ASCEND = "(has(self.accelerator) && self.accelerator != 'ascend')"
 _PREFILL_TP, _DECODE_TP = "self.prefill.tensorParallel", "self.decode.tensorParallel"
+
+
+def _no_context_parallelism(path: str, args: Callable[["Spec"], tuple[str, ...]]) -> Rule:
+    return Rule(
+        f"{path} asks for context parallelism (--decode-context-parallel-size or "
+        "--prefill-context-parallel-size), whose caches kvbaton's connector cannot hand over: "
+        "remove the flag, or set kvTransfer.connector to upstream",
+        f"self.kvTransfer.connector == 'upstream' || !({context.cel_is_asked_for(f'self.{path}')})",
+        lambda spec: spec.kv_transfer.is_upstream or not context.is_asked_for(args(spec)),
+    )
 
 
 class Spec(Section):
@@ -274,10 +281,22 @@ class Spec(Section):
                 or self.decode.tensor_parallel % self.prefill.tensor_parallel == 0
             ),
         ),
+        _no_context_parallelism("engineArgs", lambda self: self.engine_args),
+        _no_context_parallelism("prefill.engineArgs", lambda self: self.prefill.engine_args),
+        _no_context_parallelism("decode.engineArgs", lambda self: self.decode.engine_args),
     )
 
     def workers(self, role: Role) -> Workers:
         return self.prefill if role == "prefill" else self.decode
+
+    def ranks(self, role: Role) -> int:
+        """Of one whole engine. Each takes one device."""
+        workers = self.workers(role)
+        contexts = context.prefill_context_size(self.engine_args + workers.engine_args)
+        return workers.tensor_parallel * workers.pipeline_parallel * workers.data_parallel * contexts
+
+    def ranks_per_node(self, role: Role) -> int:
+        return self.ranks(role) // self.workers(role).nodes
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -302,17 +321,19 @@ class Spec(Section):
 
 
 def _fits_a_node(role: Role, generation: str, npus: int) -> Rule:
+    """CEL cannot afford to read the size of prefill context parallelism, so it counts the other ranks."""
     unused = "self.router.split == 'never' || " if role == "prefill" else ""
     return Rule(
         f"each {role} pod would need more than the {npus} NPUs of an {generation} node: "
         f"raise {role}.nodes, or set ascend.generation or accelerator to what the nodes have",
         f"{_NOT_ASCEND} || self.ascend.generation != '{generation}' || {unused}self.{role}.nodes < 1 "
-        f"|| self.{role}.tensorParallel * self.{role}.dataParallel <= {npus} * self.{role}.nodes",
+        f"|| self.{role}.tensorParallel * self.{role}.pipelineParallel * self.{role}.dataParallel "
+        f"<= {npus} * self.{role}.nodes",
         lambda spec: (
             spec.accelerator not in (None, "ascend")
             or spec.ascend.generation != generation
             or role not in spec.roles
-            or spec.workers(role).ranks_per_node <= npus
+            or spec.ranks_per_node(role) <= npus
         ),
     )
 
@@ -329,6 +350,18 @@ ASCEND_UPSTREAM = Rule(
             spec.kv_transfer.transport != "tcp"
             and spec.prefill.tensor_parallel >= spec.decode.tensor_parallel
         )
+    ),
+)
+
+ASCEND_UPSTREAM_STAGES = Rule(
+    "on Ascend, the upstream connector has pipeline parallelism on prefill only: "
+    "remove decode.pipelineParallel, or use kvbaton's connector",
+    f"{_NO_PULL} || {_NOT_ASCEND} || self.decode.pipelineParallel <= 1",
+    lambda spec: (
+        not spec.kv_transfer.is_upstream
+        or spec.router.split == "never"
+        or spec.accelerator not in (None, "ascend")
+        or spec.decode.pipeline_parallel == 1
     ),
 )
 
@@ -352,6 +385,7 @@ CLUSTER_RULES = (
         for generation, npus in NPUS_PER_NODE.items()
     ),
     ASCEND_UPSTREAM,
+    ASCEND_UPSTREAM_STAGES,
     ASCEND_ALONE,
 )
 

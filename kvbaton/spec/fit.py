@@ -10,15 +10,8 @@ from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.flags import has_flag
 
-_RECURRENT = "recurrent state"
-_SLIDING = "sliding-window attention"
-_MLA = "multi-head latent attention (MLA)"
-_LAYER_KINDS = {
-    "conv": _RECURRENT,
-    "linear_attention": _RECURRENT,
-    "mamba": _RECURRENT,
-    "sliding_attention": _SLIDING,
-}
+_MAMBA_STATES = ("mamba_d_state", "ssm_state_size", "state_size")
+_LINEAR_HEADS = ("linear_num_heads", "linear_num_key_heads", "linear_num_value_heads")
 _EXPERT_COUNTS = ("moe_num_experts", "n_routed_experts", "num_experts", "num_local_experts")
 
 
@@ -31,15 +24,17 @@ def check_fit(spec: Spec, role: Role, config: Mapping[str, Any]) -> None:
     if isinstance(config.get("text_config"), dict):
         config = config["text_config"]
 
-    kinds = _unsupported_caches(config)
-    if has_flag(args, "--disable-sliding-window"):
-        kinds.discard(_SLIDING)
-    if spec.accelerator in ("ascend", "cuda"):
-        kinds.discard(_MLA)
-    if kinds and spec.has_connector and not spec.kv_transfer.is_upstream:
+    kind = _unsupported_cache(config)
+    if kind and spec.has_connector and not spec.kv_transfer.is_upstream:
         raise KvbatonError(
-            f"{spec.model} uses {' and '.join(sorted(kinds))}, which kvbaton cannot hand over yet: "
-            "choose a model with dense or grouped-query attention, or set kvTransfer.connector to upstream"
+            f"{spec.model} has {kind}, which kvbaton's connector cannot hand over: "
+            "set kvTransfer.connector to upstream (--connector upstream)"
+        )
+
+    layers, stages = _count(config, "num_hidden_layers"), spec.workers(role).pipeline_parallel
+    if layers and stages > layers:
+        raise KvbatonError(
+            f"{role}.pipelineParallel is {stages}, but {spec.model} has {layers} layers: give it at most that"
         )
 
     if spec.accelerator in (None, "cpu") and any(_count(config, key) for key in _EXPERT_COUNTS):
@@ -50,19 +45,31 @@ def check_fit(spec: Spec, role: Role, config: Mapping[str, Any]) -> None:
         return
     if not has_experts:
         _check_dense(spec, role)
-    kv_heads = _count(config, "num_key_value_heads") or heads
-    size = spec.workers(role).tensor_parallel
-    if size not in (sizes := _tensor_parallel_sizes(heads, kv_heads)):
+    _check_heads(spec, role, config, heads)
+
+
+def _check_heads(spec: Spec, role: Role, config: Mapping[str, Any], heads: int) -> None:
+    """Ranks share out every kind of head evenly. Only KV heads may be replicated evenly instead."""
+    counts = [f"{heads} attention heads"]
+    sizes = [size for size in range(1, heads + 1) if heads % size == 0]
+    if not config.get("kv_lora_rank"):  # each rank holds all of MLA's latent, whatever the config counts
+        kv_heads = _count(config, "num_key_value_heads") or heads
+        counts.append(f"{kv_heads} KV heads")
+        sizes = [size for size in sizes if kv_heads % size == 0 or size % kv_heads == 0]
+    if linear := _linear_heads(config):
+        counts.append(f"{' and '.join(map(str, linear))} linear-attention heads")
+        sizes = [size for size in sizes if all(count % size == 0 for count in linear)]
+    if (size := spec.workers(role).tensor_parallel) not in sizes:
         raise KvbatonError(
-            f"{role} TP {size} does not fit the {heads} attention heads and {kv_heads} KV heads of "
-            f"{spec.model}: use one of {', '.join(map(str, sizes))}"
+            f"{role} TP {size} does not fit the {' and '.join(counts)} of {spec.model}: "
+            f"use one of {', '.join(map(str, sizes))}"
         )
 
 
 def _check_experts_on_cpu(spec: Spec, role: Role) -> None:
     """That build has no collective for them, and its kernel takes another rank's experts for its own."""
     workers = spec.workers(role)
-    if workers.data_parallel > 1 or (workers.expert_parallel and workers.ranks > 1):
+    if workers.data_parallel > 1 or (workers.expert_parallel and workers.tensor_parallel > 1):
         raise KvbatonError(
             f"vLLM's CPU build cannot share out the experts of {spec.model}: remove {role}'s dataParallel "
             "and expertParallel, and use tensorParallel or replicas"
@@ -81,18 +88,27 @@ def _check_dense(spec: Spec, role: Role) -> None:
         )
 
 
-def _tensor_parallel_sizes(heads: int, kv_heads: int) -> list[int]:
-    """Ranks share out the attention heads evenly, and either share out or replicate the KV heads evenly."""
-    divisors = (size for size in range(1, heads + 1) if heads % size == 0)
-    return [size for size in divisors if kv_heads % size == 0 or size % kv_heads == 0]
+def _linear_heads(config: Mapping[str, Any]) -> list[int]:
+    """Gated delta net counts its key and value heads apart, and KDA's may stand in a section of their own."""
+    counts = [_count(config, key) for key in _LINEAR_HEADS]
+    if isinstance(kda := config.get("linear_attn_config"), dict):
+        counts.append(_count(kda, "num_heads"))
+    return sorted({count for count in counts if count})
 
 
-def _unsupported_caches(config: Mapping[str, Any]) -> set[str]:
+def _unsupported_cache(config: Mapping[str, Any]) -> str | None:
     layers = config.get("layer_types")
-    kinds = {kind for name, kind in _LAYER_KINDS.items() if isinstance(layers, list) and name in layers}
-    if config.get("kv_lora_rank"):
-        kinds.add(_MLA)
-    return kinds
+    kinds = set(map(str, layers)) if isinstance(layers, list) else set()
+    if config.get("compress_ratios") or config.get("compress_rates"):
+        return "DeepSeek V4's compressed cache"
+    if kinds and kinds <= {"attention", "full_attention"}:
+        return None  # a hybrid family's config has the state's sizes even so
+    # transformers calls these layers linear_attention too, so only the size of their state tells them apart.
+    if "mamba" in kinds or any(_count(config, key) for key in _MAMBA_STATES):
+        return "Mamba layers"
+    if "conv" in kinds or _count(config, "conv_L_cache") or config.get("use_sconv"):
+        return "short-convolution layers"
+    return None
 
 
 def _count(config: Mapping[str, Any], key: str) -> int | None:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from kvbaton.protocol.addresses import with_port
-from kvbaton.spec.deployment import Accelerator, Workers
+from kvbaton.protocol.descriptor import Role
+from kvbaton.spec.deployment import Accelerator, Spec, Workers
 
 # Where the nodes meet on the leader, counted from the port of its API. The next one is the control port.
 _DATA_PARALLEL, _TORCH, _ROLL, _RAY = 2, 3, 4, 5
@@ -40,6 +41,8 @@ def group_flags(workers: Workers, place: Place, port: int) -> list[str]:
     copies, nodes = workers.data_parallel, workers.nodes
     local_copies = max(1, copies // nodes)
     flags: dict[str, object] = {"--tensor-parallel-size": workers.tensor_parallel}
+    if workers.pipeline_parallel > 1:
+        flags["--pipeline-parallel-size"] = workers.pipeline_parallel
     if copies > 1:
         flags |= {"--data-parallel-size": copies, "--data-parallel-size-local": local_copies}
     if workers.executor == "ray":
@@ -71,15 +74,16 @@ def roll_address(workers: Workers, place: Place, port: int) -> str | None:
     return f"tcp://{with_port(place.leader, port + _ROLL)}"
 
 
-def ray_node(workers: Workers, accelerator: Accelerator, place: Place, address: str, port: int) -> RayNode:
+def ray_node(spec: Spec, role: Role, place: Place, address: str, port: int) -> RayNode:
+    workers = spec.workers(role)
     return RayNode(
         address=address,
         head=place.leader,
         port=port + _RAY if workers.nodes > 1 else 0,
         is_head=not place.rank,
         nodes=workers.nodes,
-        resource="NPU" if accelerator == "ascend" else "GPU",  # a CPU's ranks take make-believe GPUs
-        devices=workers.ranks_per_node,
+        resource="NPU" if spec.accelerator == "ascend" else "GPU",  # a CPU's ranks take make-believe GPUs
+        devices=spec.ranks_per_node(role),
     )
 
 

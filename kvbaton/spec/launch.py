@@ -85,14 +85,14 @@ def launch(
         *transfer_flags(spec, role, port, roll_address(workers, place, port)),
         # vLLM adds up repeats of this flag, so the user's middleware joins ours.
         *("--middleware", middleware(spec)),
-        *_defaults(spec, workers, theirs, machine),
+        *_defaults(spec, role, machine),
         *cache_flags(spec, role, checkpoint),
         *with_device_flags(spec, role),
     )
     defaults = device_env(spec) | _network_env(spec, workers, address, machine)
     env = {
         **{name: machine.settings.get(name, value) for name, value in defaults.items()},
-        **(_cpu_env(workers, theirs, machine) if _on_cpu(spec) else {}),
+        **(_cpu_env(spec, role, machine) if _on_cpu(spec) else {}),
         **connector_env(spec, role, port),
         **cache_env(spec, role, checkpoint),
         "VLLM_HOST_IP": address,
@@ -102,16 +102,16 @@ def launch(
     }
     if workers.executor == "native":
         return Launch(argv, env)
-    accelerator = spec.accelerator or "cpu"
-    node = ray_node(workers, accelerator, place, address, port)
-    return Launch(() if place.rank else argv, env | ray_env(workers, accelerator), node)
+    node = ray_node(spec, role, place, address, port)
+    return Launch(() if place.rank else argv, env | ray_env(workers, spec.accelerator or "cpu"), node)
 
 
 def _on_cpu(spec: Spec) -> bool:
     return spec.accelerator in (None, "cpu")
 
 
-def _defaults(spec: Spec, workers: Workers, theirs: tuple[str, ...], machine: Machine) -> list[str]:
+def _defaults(spec: Spec, role: Role, machine: Machine) -> list[str]:
+    workers, theirs = spec.workers(role), spec.args_of(role)
     defaults: list[tuple[str, ...]] = [
         # Offline, vLLM would name the model after the path of its snapshot.
         ("--served-model-name", spec.served_name or spec.model),
@@ -126,7 +126,7 @@ def _defaults(spec: Spec, workers: Workers, theirs: tuple[str, ...], machine: Ma
         # A size in bytes would silently beat the user's share of the memory.
         if not any(has_flag(theirs, f"--{kind}-memory-utilization") for kind in ("gpu", "device")):
             defaults.append(("--kv-cache-memory-bytes", str(CACHE_BYTES)))
-        if workers.data_parallel > 1 and _rank_joins_scheduler(workers, machine):
+        if workers.data_parallel > 1 and _rank_joins_scheduler(spec, role, machine):
             defaults.append(("--distributed-executor-backend", "uni"))
     return [item for default in defaults if not has_flag(theirs, default[0]) for item in default]
 
@@ -142,26 +142,27 @@ def _network_env(spec: Spec, workers: Workers, address: str, machine: Machine) -
     return {"GLOO_SOCKET_IFNAME": interface if workers.nodes > 1 else "lo"}
 
 
-def _cpu_env(workers: Workers, theirs: tuple[str, ...], machine: Machine) -> dict[str, str]:
+def _cpu_env(spec: Spec, role: Role, machine: Machine) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": str(max(1, machine.cores // machine.ranks)),
         # Even an eager engine compiles parts of its sampler, on the first request to need them. That
         # stalls it for up to half a minute, and takes a C++ compiler.
-        "TORCH_COMPILE_DISABLE": "0" if is_switched_off(theirs, "--enforce-eager") else "1",
+        "TORCH_COMPILE_DISABLE": "0" if is_switched_off(spec.args_of(role), "--enforce-eager") else "1",
         # Left to bind its own threads, every engine would pick the same cores.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }
     env = {name: machine.settings.get(name, value) for name, value in defaults.items()}
-    if _rank_joins_scheduler(workers, machine):
+    if _rank_joins_scheduler(spec, role, machine):
         env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     env["KVBATON_SHARED_CORES"] = str(int(machine.ranks * _threads(env["OMP_NUM_THREADS"]) > machine.cores))
     return env
 
 
-def _rank_joins_scheduler(workers: Workers, machine: Machine) -> bool:
+def _rank_joins_scheduler(spec: Spec, role: Role, machine: Machine) -> bool:
     """That saves a CPU engine a process, but vLLM can bind threads only in a process of their own."""
     unbound = machine.settings.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind"
-    return unbound and workers.tensor_parallel == 1 and workers.executor == "native"
+    workers = spec.workers(role)
+    return unbound and spec.ranks(role) == workers.data_parallel and workers.executor == "native"
 
 
 def _threads(setting: str) -> int:

@@ -89,8 +89,8 @@ OWNED = (
         "set prefill.nodes and decode.nodes instead, from which kvbaton derives ranks and addresses",
     ),
     Owned(
-        "--pipeline* --decode-context* --prefill-context* -pp -dcp -pcp -pc",
-        "only tensor, data and expert parallelism are supported; for more engines set replicas",
+        "--pipeline* -pp",
+        "set prefill.pipelineParallel and decode.pipelineParallel (--prefill-pp, --decode-pp) instead",
     ),
     Owned("--kv-transfer*", "set kvTransfer instead"),
     Owned("--kv-events*", "remove it"),

@@ -43,6 +43,17 @@ def test_only_on_ascend_does_upstream_tie_prefill_to_decodes_size(accelerator, r
         assert [value(*world.serving(role), "--peer-tp") for role in ROLES] == ["2", "4"]
 
 
+@pytest.mark.parametrize("connector", ["kvbaton", "upstream"])
+def test_prefills_stages_take_devices_and_only_upstreams_decode_is_told_of_them(connector):
+    world = World(accelerator="ascend", kvTransfer={"connector": connector}).run(120).watch()
+    (pod,) = world.set(prefill={"tensorParallel": 2, "pipelineParallel": 3}).run().serving("prefill")
+    assert value(pod, "--pp") == "3"
+    assert pod["spec"]["containers"][0]["resources"]["limits"] == {"huawei.com/Ascend910": "6"}
+    assert any("decode" in name for name in world.started) == (connector == "upstream")
+    if connector == "upstream":
+        assert value(*world.serving("decode"), "--peer-pp") == "3"
+
+
 @pytest.mark.parametrize("accelerator", ["ascend", "cuda"])
 def test_on_a_nodes_network_upstreams_ports_are_declared_and_differ_between_engines(accelerator):
     fields = {

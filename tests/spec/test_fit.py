@@ -5,7 +5,6 @@ from kvbaton.spec.deployment import Spec
 from kvbaton.spec.fit import check_fit
 
 GROUPED = {"num_attention_heads": 12, "num_key_value_heads": 2}
-SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
 
 
 def check(config, size=1, args=(), **fields):
@@ -20,6 +19,9 @@ def check(config, size=1, args=(), **fields):
         ({"text_config": GROUPED}, [1, 2, 4, 6, 12]),
         ({"num_attention_heads": 9, "num_key_value_heads": 3, "layer_types": ["full_attention"]}, [1, 3, 9]),
         ({"n_head": 12}, [1, 2, 3, 4, 6, 12]),
+        (GROUPED | {"kv_lora_rank": 512}, [1, 2, 3, 4, 6, 12]),
+        (GROUPED | {"linear_num_key_heads": 4, "linear_num_value_heads": 12}, [1, 2, 4]),
+        (GROUPED | {"kv_lora_rank": 512, "linear_attn_config": {"num_heads": 6}}, [1, 2, 3, 6]),
     ],
 )
 def test_only_sizes_that_fit_the_heads_pass_and_the_rest_are_told_which(config, sizes):
@@ -34,9 +36,11 @@ def test_only_sizes_that_fit_the_heads_pass_and_the_rest_are_told_which(config, 
 @pytest.mark.parametrize(
     ("config", "kind"),
     [
-        ({"kv_lora_rank": 512}, "MLA"),
-        ({"layer_types": ["linear_attention", "full_attention"]}, "recurrent state"),
-        ({"text_config": SLIDING}, "sliding-window"),
+        ({"model_type": "mamba2", "state_size": 128}, "Mamba"),
+        ({"layer_types": ["linear_attention", "full_attention"], "mamba_d_state": 16}, "Mamba"),
+        ({"text_config": {"ssm_state_size": 128}}, "Mamba"),
+        ({"layer_types": ["conv", "full_attention"]}, "short-convolution"),
+        ({"compress_ratios": [0, 4, 128]}, "DeepSeek V4's compressed cache.* upstream"),
     ],
 )
 def test_an_unsupported_cache_is_refused_by_name(config, kind):
@@ -45,14 +49,30 @@ def test_an_unsupported_cache_is_refused_by_name(config, kind):
     check(config, kvTransfer={"connector": "upstream"})
 
 
-@pytest.mark.parametrize("accelerator", ["ascend", "cuda"])
-def test_mla_is_refused_only_on_a_cpu(accelerator):
-    check({"kv_lora_rank": 512}, accelerator=accelerator)
+@pytest.mark.parametrize("accelerator", ["ascend", "cuda", "cpu"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"kv_lora_rank": 512},
+        {"layer_types": ["sliding_attention", "full_attention"]},
+        {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2},
+        {"layer_types": ["attention"], "mamba_d_state": 128},
+    ],
+)
+def test_the_caches_that_travel_pass_on_every_accelerator(config, accelerator):
+    check(config, accelerator=accelerator)
+
+
+def test_every_pipeline_stage_needs_a_layer():
+    spec = Spec.model_validate({"model": "a/b", "decode": {"pipelineParallel": 3}})
+    check_fit(spec, "decode", {"num_hidden_layers": 3})
+    with pytest.raises(KvbatonError, match="pipelineParallel is 3, but a/b has 2 layers"):
+        check_fit(spec, "decode", {"num_hidden_layers": 2})
 
 
 @pytest.mark.parametrize(
     ("config", "args"),
-    [(SLIDING, ["--disable-sliding-window"]), (GROUPED, ["--hf-overrides", "{}"]), ({"heads": "?"}, [])],
+    [(GROUPED, ["--hf-overrides", "{}"]), ({"heads": "?"}, [])],
 )
 def test_what_the_config_does_not_settle_is_left_to_the_engine(config, args):
     check(config, 3, args)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvbaton.spec import context
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.manifest import parse_manifest
 from kvbaton.spec.merge import merge_json_flags
@@ -35,10 +36,23 @@ def test_of_all_vllms_flags_exactly_ours_are_refused(vllm):
     assert refused == set(OWNED_FLAGS)
 
 
+def test_of_all_vllms_flags_exactly_those_of_context_parallelism_are_taken_for_it(vllm):
+    found = {flag for flag in vllm._option_string_actions if context.is_asked_for([flag])}
+    assert found == {"--decode-context-parallel-size", "-dcp", "--prefill-context-parallel-size", "-pcp"}
+
+
+@pytest.mark.parametrize(
+    "args",
+    [["-pc", "3"], ["-pcp=3"], ["--prefill_context", "2", "--prefill-c=4"], ["--dec", "2"], ["-dcp", "2"]],
+)
+def test_context_parallelism_is_read_as_vllm_reads_it(vllm, args):
+    assert context.is_asked_for(args)
+    assert context.prefill_context_size(args) == vllm.parse_args(args).prefill_context_parallel_size
+
+
 def test_vllm_reads_the_odd_short_forms_that_are_refused(vllm):
-    parsed = vllm.parse_args(["-t", "2", "-pc", "3", "-n4", "-r1"])
-    assert (parsed.tensor_parallel_size, parsed.prefill_context_parallel_size) == (2, 3)
-    assert (parsed.nnodes, parsed.node_rank) == (4, 1)
+    parsed = vllm.parse_args(["-t", "2", "-n4", "-r1"])
+    assert (parsed.tensor_parallel_size, parsed.nnodes, parsed.node_rank) == (2, 4, 1)
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ def test_an_example_means_the_same_here_and_on_a_cluster(example):
 )
 def test_the_ascend_recipes_fill_whole_nodes(name, prefill, decode):
     spec = parse_manifest(EXAMPLES[0].with_name(f"ascend-{name}.yaml").read_bytes())
-    for workers, sizes in ((spec.prefill, prefill), (spec.decode, decode)):
+    for role, sizes in (("prefill", prefill), ("decode", decode)):
+        workers = spec.workers(role)
         assert (workers.replicas, workers.data_parallel, workers.tensor_parallel) == sizes
-        assert workers.ranks_per_node == spec.ascend.devices_per_node == 16
+        assert spec.ranks_per_node(role) == spec.ascend.devices_per_node == 16

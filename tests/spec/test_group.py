@@ -53,6 +53,26 @@ def test_one_data_parallel_rank_can_span_nodes():
     assert (roll(follower), follower.env["GLOO_SOCKET_IFNAME"]) == (None, "eth0")
 
 
+def test_pipeline_stages_lie_over_the_nodes():
+    workers = {"tensorParallel": 4, "pipelineParallel": 2, "nodes": 2}
+    assert layout(node(1, workers)).startswith(
+        "--tensor-parallel-size 4 --pipeline-parallel-size 2 --nnodes 2 --node-rank 1 "
+    )
+    assert node(1, workers | {"executor": "ray"}).ray.devices == 4
+
+
+def test_pipeline_stages_on_a_cpu_keep_processes_of_their_own():
+    plan = node(0, {"pipelineParallel": 2, "dataParallel": 2})
+    assert {"VLLM_ENABLE_V1_MULTIPROCESSING", "uni"}.isdisjoint({*plan.env, *plan.argv})
+
+
+def test_only_prefill_context_parallelism_takes_devices():
+    workers = {"tensorParallel": 2, "executor": "ray", "engineArgs": ["-dcp", "2"]}
+    fields = {"kvTransfer": {"connector": "upstream"}, "prefill": {"tensorParallel": 2}}
+    assert node(0, workers, **fields).ray.devices == 2
+    assert node(0, workers, engineArgs=["-pcp", "2"], **fields).ray.devices == 4
+
+
 def test_each_of_several_data_parallel_ranks_can_span_nodes():
     flags = layout(node(2, {"tensorParallel": 16, "dataParallel": 2, "nodes": 4}))
     assert "--data-parallel-size-local 1 " in flags

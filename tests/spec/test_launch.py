@@ -93,7 +93,7 @@ def test_a_users_middleware_joins_ours():
         ("--tensor_parallel_size=2", "tensorParallel"),
         ("--tensor-parallel", "tensorParallel"),
         ("-dp", "dataParallel"),
-        ("--pipeline-parallel-size", "replicas"),
+        ("--pipeline-parallel-size", "pipelineParallel"),
         ("--kv-transfer-config.kv_role", "kvTransfer"),
         ("--model", "MODEL"),
         ("--port=1", "before the `--`"),

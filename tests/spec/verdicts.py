@@ -26,6 +26,9 @@ GOOD = [
     "{network: {host: true, interface: bond0.10}, scheduling: {gang: volcano, queue: default}}",
     "{decode: {tensorParallel: 16, nodes: 2, executor: ray}, prefill: {dataParallel: 4, nodes: 2}}",
     "{decode: {tensorParallel: 4, dataParallel: 2, nodes: 4}}",
+    "{prefill: {tensorParallel: 8, pipelineParallel: 2, nodes: 2}, decode: {pipelineParallel: 3, nodes: 3}}",
+    "{kvTransfer: {connector: upstream}, prefill: {pipelineParallel: 2}}",
+    "{kvTransfer: {connector: upstream}, engineArgs: [-dcp, 2], prefill: {engineArgs: [-pcp, 2]}}",
     "{decode: {maxSurge: 0, strategy: Recreate}, prefill: {maxSurge: 0, maxUnavailable: 1}}",
     "{decode: {tensorParallel: 8}}",
     "{decode: {tensorParallel: 16}, ascend: {generation: A3, resourceName: huawei.com/ascend-1980}}",
@@ -79,6 +82,13 @@ BAD = [
         "spec.prefill",
         "x dataParallel must be a multiple of nodes",
     ),
+    ("{decode: {pipelineParallel: 0}}", "spec.decode.pipelineParallel", "greater than or equal to 1"),
+    ("{decode: {pipelineParallel: 3, nodes: 2}}", "spec.decode", "must be a multiple of nodes"),
+    ("{prefill: {tensorParallel: 8, pipelineParallel: 2}}", "spec", "prefill pod would need more than the 8"),
+    ("{kvTransfer: {connector: upstream}, decode: {pipelineParallel: 2}}", "spec", "on prefill only"),
+    ("{engineArgs: [--seed, 1, --decode-context-parallel-size, 2]}", "spec", "connector to upstream"),
+    ("{prefill: {engineArgs: [-pcp=2]}}", "spec", "prefill.engineArgs asks for context parallelism"),
+    ("{decode: {engineArgs: [-dcp, 2]}}", "spec", "decode.engineArgs asks for context parallelism"),
     ("{decode: {maxSurge: 0}}", "spec.decode", "cannot both be 0"),
     ("{decode: {tensorParallel: 16}}", "spec", "decode pod would need more than the 8 NPUs of an A2"),
     ("{accelerator: ascend, ascend: {generation: A3}, prefill: {dataParallel: 32}}", "spec", "prefill.nodes"),
@@ -141,7 +151,6 @@ BAD = [
 # Every flag of vLLM's that kvbaton owns, and its short form.
 OWNED_FLAGS = """
     --model --host --port --tensor-parallel-size -tp --pipeline-parallel-size -pp
-    --decode-context-parallel-size -dcp --prefill-context-parallel-size -pcp
     --data-parallel-size -dp --data-parallel-size-local -dpl --data-parallel-rank -dpn
     --data-parallel-start-rank -dpr --data-parallel-address -dpa --data-parallel-rpc-port -dpp
     --data-parallel-backend -dpb --data-parallel-hybrid-lb --no-data-parallel-hybrid-lb -dph
@@ -154,7 +163,7 @@ OWNED_FLAGS = """
 
 def owned_spellings():
     """Abbreviated, with underscores in all or some places, and with a value or a key attached."""
-    names = {"-t", "-pc", "-n2", "-r1", *OWNED_FLAGS}
+    names = {"-t", "-n2", "-r1", *OWNED_FLAGS}
     for flag in (flag for flag in OWNED_FLAGS if flag.startswith("--")):
         for form in (flag[2:], flag[2:].replace("-", "_"), flag[2:].replace("-", "_", 1)):
             names |= {f"--{form[:end]}" for end in range(1, len(form) + 1)}

@@ -73,22 +73,42 @@ spec:
               rule: self.kvTransfer.connector != 'upstream' || self.router.split == 'never' || self.prefill.tensorParallel
                 < 1 || self.decode.tensorParallel < 1 || self.prefill.tensorParallel % self.decode.tensorParallel
                 == 0 || self.decode.tensorParallel % self.prefill.tensorParallel == 0
+            - message: 'engineArgs asks for context parallelism (--decode-context-parallel-size or --prefill-context-parallel-size),
+                whose caches kvbaton''s connector cannot hand over: remove the flag, or set kvTransfer.connector
+                to upstream'
+              rule: self.kvTransfer.connector == 'upstream' || !(has(self.engineArgs) && self.engineArgs.exists(arg,
+                type(arg) in [string] && (arg.startsWith('--prefill-c') || arg.startsWith('--prefill_c') || arg.startsWith('-pc')
+                || arg.startsWith('--dec') || arg.startsWith('-dcp'))))
+            - message: 'prefill.engineArgs asks for context parallelism (--decode-context-parallel-size or --prefill-context-parallel-size),
+                whose caches kvbaton''s connector cannot hand over: remove the flag, or set kvTransfer.connector
+                to upstream'
+              rule: self.kvTransfer.connector == 'upstream' || !(has(self.prefill.engineArgs) && self.prefill.engineArgs.exists(arg,
+                type(arg) in [string] && (arg.startsWith('--prefill-c') || arg.startsWith('--prefill_c') || arg.startsWith('-pc')
+                || arg.startsWith('--dec') || arg.startsWith('-dcp'))))
+            - message: 'decode.engineArgs asks for context parallelism (--decode-context-parallel-size or --prefill-context-parallel-size),
+                whose caches kvbaton''s connector cannot hand over: remove the flag, or set kvTransfer.connector
+                to upstream'
+              rule: self.kvTransfer.connector == 'upstream' || !(has(self.decode.engineArgs) && self.decode.engineArgs.exists(arg,
+                type(arg) in [string] && (arg.startsWith('--prefill-c') || arg.startsWith('--prefill_c') || arg.startsWith('-pc')
+                || arg.startsWith('--dec') || arg.startsWith('-dcp'))))
             - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A2' ||
-                self.router.split == 'never' || self.prefill.nodes < 1 || self.prefill.tensorParallel * self.prefill.dataParallel
-                <= 8 * self.prefill.nodes
+                self.router.split == 'never' || self.prefill.nodes < 1 || self.prefill.tensorParallel * self.prefill.pipelineParallel
+                * self.prefill.dataParallel <= 8 * self.prefill.nodes
               message: 'each prefill pod would need more than the 8 NPUs of an A2 node: raise prefill.nodes, or
                 set ascend.generation or accelerator to what the nodes have'
             - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A3' ||
-                self.router.split == 'never' || self.prefill.nodes < 1 || self.prefill.tensorParallel * self.prefill.dataParallel
-                <= 16 * self.prefill.nodes
+                self.router.split == 'never' || self.prefill.nodes < 1 || self.prefill.tensorParallel * self.prefill.pipelineParallel
+                * self.prefill.dataParallel <= 16 * self.prefill.nodes
               message: 'each prefill pod would need more than the 16 NPUs of an A3 node: raise prefill.nodes, or
                 set ascend.generation or accelerator to what the nodes have'
             - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A2' ||
-                self.decode.nodes < 1 || self.decode.tensorParallel * self.decode.dataParallel <= 8 * self.decode.nodes
+                self.decode.nodes < 1 || self.decode.tensorParallel * self.decode.pipelineParallel * self.decode.dataParallel
+                <= 8 * self.decode.nodes
               message: 'each decode pod would need more than the 8 NPUs of an A2 node: raise decode.nodes, or set
                 ascend.generation or accelerator to what the nodes have'
             - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A3' ||
-                self.decode.nodes < 1 || self.decode.tensorParallel * self.decode.dataParallel <= 16 * self.decode.nodes
+                self.decode.nodes < 1 || self.decode.tensorParallel * self.decode.pipelineParallel * self.decode.dataParallel
+                <= 16 * self.decode.nodes
               message: 'each decode pod would need more than the 16 NPUs of an A3 node: raise decode.nodes, or set
                 ascend.generation or accelerator to what the nodes have'
             - rule: self.kvTransfer.connector != 'upstream' || self.router.split == 'never' || (has(self.accelerator)
@@ -96,6 +116,10 @@ spec:
                 >= self.decode.tensorParallel)
               message: on Ascend, the upstream connector has no tcp transport, and needs prefill.tensorParallel
                 to be at least decode.tensorParallel
+            - rule: self.kvTransfer.connector != 'upstream' || self.router.split == 'never' || (has(self.accelerator)
+                && self.accelerator != 'ascend') || self.decode.pipelineParallel <= 1
+              message: 'on Ascend, the upstream connector has pipeline parallelism on prefill only: remove decode.pipelineParallel,
+                or use kvbaton''s connector'
             - rule: self.router.split != 'never' || (has(self.accelerator) && self.accelerator != 'ascend') || !has(self.decode.extraConnectors)
                 || size(self.decode.extraConnectors) == 0
               message: 'with router.split never, an Ascend engine must run without connectors to both prefill and
@@ -129,13 +153,15 @@ spec:
                 - message: dataParallel must be a multiple of nodes, or nodes a multiple of dataParallel
                   rule: self.nodes < 1 || self.dataParallel < 1 || self.dataParallel % self.nodes == 0 || self.nodes
                     % self.dataParallel == 0
-                - message: tensorParallel x dataParallel must be a multiple of nodes
-                  rule: self.nodes < 1 || self.tensorParallel * self.dataParallel % self.nodes == 0
+                - message: tensorParallel x pipelineParallel x dataParallel must be a multiple of nodes
+                  rule: self.nodes < 1 || self.tensorParallel * self.pipelineParallel * self.dataParallel % self.nodes
+                    == 0
                 - message: maxSurge and maxUnavailable cannot both be 0, unless strategy is Recreate
                   rule: self.strategy == 'Recreate' || self.maxSurge != 0 || self.maxUnavailable != 0
                 default:
                   replicas: 1
                   tensorParallel: 1
+                  pipelineParallel: 1
                   dataParallel: 1
                   expertParallel: false
                   nodes: 1
@@ -154,6 +180,12 @@ spec:
                     description: Ranks that share each layer.
                     type: integer
                     maximum: 1024
+                    minimum: 1
+                    default: 1
+                  pipelineParallel:
+                    description: Stages that share out the layers, each with that many ranks.
+                    type: integer
+                    maximum: 128
                     minimum: 1
                     default: 1
                   dataParallel:
@@ -278,52 +310,16 @@ spec:
                           || self.startsWith('--node_r=') || self.startsWith('--node_ra.') || self.startsWith('--node_ra=')
                           || self.startsWith('--node_ran.') || self.startsWith('--node_ran=') || self.startsWith('--node_rank.')
                           || self.startsWith('--node_rank=') || self.startsWith('-n') || self.startsWith('-r')))
-                      - message: 'vLLM''s --pipeline* or --decode-context* or --prefill-context* cannot be set here:
-                          only tensor, data and expert parallelism are supported; for more engines set replicas'
-                        rule: type(self) in [int] || !((self.startsWith('--d') || self.startsWith('--p') || self.startsWith('-dc')
-                          || self.startsWith('-pc') || self.startsWith('-pp')) && (self in ['--d', '--de', '--dec',
-                          '--deco', '--decod', '--decode', '--decode-', '--decode-c', '--decode-co', '--decode-con',
-                          '--decode-cont', '--decode-conte', '--decode-contex', '--decode_', '--decode_c', '--decode_co',
-                          '--decode_con', '--decode_cont', '--decode_conte', '--decode_contex', '--p', '--pi', '--pip',
-                          '--pipe', '--pipel', '--pipeli', '--pipelin', '--pr', '--pre', '--pref', '--prefi', '--prefil',
-                          '--prefill', '--prefill-', '--prefill-c', '--prefill-co', '--prefill-con', '--prefill-cont',
-                          '--prefill-conte', '--prefill-contex', '--prefill_', '--prefill_c', '--prefill_co', '--prefill_con',
-                          '--prefill_cont', '--prefill_conte', '--prefill_contex', '-dcp', '-pc', '-pcp', '-pp']
-                          || self.startsWith('--d.') || self.startsWith('--d=') || self.startsWith('--de.') || self.startsWith('--de=')
-                          || self.startsWith('--dec.') || self.startsWith('--dec=') || self.startsWith('--deco.')
-                          || self.startsWith('--deco=') || self.startsWith('--decod.') || self.startsWith('--decod=')
-                          || self.startsWith('--decode-.') || self.startsWith('--decode-=') || self.startsWith('--decode-c.')
-                          || self.startsWith('--decode-c=') || self.startsWith('--decode-co.') || self.startsWith('--decode-co=')
-                          || self.startsWith('--decode-con.') || self.startsWith('--decode-con=') || self.startsWith('--decode-cont.')
-                          || self.startsWith('--decode-cont=') || self.startsWith('--decode-conte.') || self.startsWith('--decode-conte=')
-                          || self.startsWith('--decode-contex.') || self.startsWith('--decode-contex=') || self.startsWith('--decode-context')
-                          || self.startsWith('--decode.') || self.startsWith('--decode=') || self.startsWith('--decode_.')
-                          || self.startsWith('--decode_=') || self.startsWith('--decode_c.') || self.startsWith('--decode_c=')
-                          || self.startsWith('--decode_co.') || self.startsWith('--decode_co=') || self.startsWith('--decode_con.')
-                          || self.startsWith('--decode_con=') || self.startsWith('--decode_cont.') || self.startsWith('--decode_cont=')
-                          || self.startsWith('--decode_conte.') || self.startsWith('--decode_conte=') || self.startsWith('--decode_contex.')
-                          || self.startsWith('--decode_contex=') || self.startsWith('--decode_context') || self.startsWith('--p.')
+                      - message: 'vLLM''s --pipeline* cannot be set here: set prefill.pipelineParallel and decode.pipelineParallel
+                          (--prefill-pp, --decode-pp) instead'
+                        rule: type(self) in [int] || !((self.startsWith('--p') || self.startsWith('-pp')) && (self
+                          in ['--p', '--pi', '--pip', '--pipe', '--pipel', '--pipeli', '--pipelin', '-pp'] || self.startsWith('--p.')
                           || self.startsWith('--p=') || self.startsWith('--pi.') || self.startsWith('--pi=') ||
                           self.startsWith('--pip.') || self.startsWith('--pip=') || self.startsWith('--pipe.') ||
                           self.startsWith('--pipe=') || self.startsWith('--pipel.') || self.startsWith('--pipel=')
                           || self.startsWith('--pipeli.') || self.startsWith('--pipeli=') || self.startsWith('--pipelin.')
-                          || self.startsWith('--pipelin=') || self.startsWith('--pipeline') || self.startsWith('--pr.')
-                          || self.startsWith('--pr=') || self.startsWith('--pre.') || self.startsWith('--pre=')
-                          || self.startsWith('--pref.') || self.startsWith('--pref=') || self.startsWith('--prefi.')
-                          || self.startsWith('--prefi=') || self.startsWith('--prefil.') || self.startsWith('--prefil=')
-                          || self.startsWith('--prefill-.') || self.startsWith('--prefill-=') || self.startsWith('--prefill-c.')
-                          || self.startsWith('--prefill-c=') || self.startsWith('--prefill-co.') || self.startsWith('--prefill-co=')
-                          || self.startsWith('--prefill-con.') || self.startsWith('--prefill-con=') || self.startsWith('--prefill-cont.')
-                          || self.startsWith('--prefill-cont=') || self.startsWith('--prefill-conte.') || self.startsWith('--prefill-conte=')
-                          || self.startsWith('--prefill-contex.') || self.startsWith('--prefill-contex=') || self.startsWith('--prefill-context')
-                          || self.startsWith('--prefill.') || self.startsWith('--prefill=') || self.startsWith('--prefill_.')
-                          || self.startsWith('--prefill_=') || self.startsWith('--prefill_c.') || self.startsWith('--prefill_c=')
-                          || self.startsWith('--prefill_co.') || self.startsWith('--prefill_co=') || self.startsWith('--prefill_con.')
-                          || self.startsWith('--prefill_con=') || self.startsWith('--prefill_cont.') || self.startsWith('--prefill_cont=')
-                          || self.startsWith('--prefill_conte.') || self.startsWith('--prefill_conte=') || self.startsWith('--prefill_contex.')
-                          || self.startsWith('--prefill_contex=') || self.startsWith('--prefill_context') || self.startsWith('-dcp.')
-                          || self.startsWith('-dcp=') || self.startsWith('-pc.') || self.startsWith('-pc=') || self.startsWith('-pcp.')
-                          || self.startsWith('-pcp=') || self.startsWith('-pp.') || self.startsWith('-pp=')))
+                          || self.startsWith('--pipelin=') || self.startsWith('--pipeline') || self.startsWith('-pp.')
+                          || self.startsWith('-pp=')))
                       - message: 'vLLM''s --kv-transfer* cannot be set here: set kvTransfer instead'
                         rule: type(self) in [int] || !((self.startsWith('--k')) && (self in ['--k', '--kv', '--kv-',
                           '--kv-t', '--kv-tr', '--kv-tra', '--kv-tran', '--kv-trans', '--kv-transf', '--kv-transfe',
@@ -572,8 +568,9 @@ spec:
                 - message: dataParallel must be a multiple of nodes, or nodes a multiple of dataParallel
                   rule: self.nodes < 1 || self.dataParallel < 1 || self.dataParallel % self.nodes == 0 || self.nodes
                     % self.dataParallel == 0
-                - message: tensorParallel x dataParallel must be a multiple of nodes
-                  rule: self.nodes < 1 || self.tensorParallel * self.dataParallel % self.nodes == 0
+                - message: tensorParallel x pipelineParallel x dataParallel must be a multiple of nodes
+                  rule: self.nodes < 1 || self.tensorParallel * self.pipelineParallel * self.dataParallel % self.nodes
+                    == 0
                 - message: maxSurge and maxUnavailable cannot both be 0, unless strategy is Recreate
                   rule: self.strategy == 'Recreate' || self.maxSurge != 0 || self.maxUnavailable != 0
                 - message: kvScales needs kvCache c8
@@ -581,6 +578,7 @@ spec:
                 default:
                   replicas: 1
                   tensorParallel: 1
+                  pipelineParallel: 1
                   dataParallel: 1
                   expertParallel: false
                   nodes: 1
@@ -600,6 +598,12 @@ spec:
                     description: Ranks that share each layer.
                     type: integer
                     maximum: 1024
+                    minimum: 1
+                    default: 1
+                  pipelineParallel:
+                    description: Stages that share out the layers, each with that many ranks.
+                    type: integer
+                    maximum: 128
                     minimum: 1
                     default: 1
                   dataParallel:

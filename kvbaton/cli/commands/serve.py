@@ -33,6 +33,12 @@ def serve(
         int | None, Option(metavar="T", help="Prefill's TP size.", show_default="1")
     ] = None,
     decode_tp: Annotated[int | None, Option(metavar="T", help="Decode's TP size.", show_default="1")] = None,
+    prefill_pp: Annotated[
+        int | None, Option(metavar="P", help="Prefill's pipeline stages.", show_default="1")
+    ] = None,
+    decode_pp: Annotated[
+        int | None, Option(metavar="P", help="Decode's pipeline stages.", show_default="1")
+    ] = None,
     codec: Annotated[Codec | None, Option(help=CODEC_HELP, show_default="c8")] = None,
     connector: Annotated[Connector | None, Option(help=CONNECTOR_HELP, show_default="kvbaton")] = None,
     decode_kv_cache: Annotated[KvCache | None, Option(help=KV_CACHE_HELP, show_default="auto")] = None,
@@ -54,6 +60,8 @@ def serve(
         "decode.replicas": decode,
         "prefill.tensorParallel": prefill_tp,
         "decode.tensorParallel": decode_tp,
+        "prefill.pipelineParallel": prefill_pp,
+        "decode.pipelineParallel": decode_pp,
         "kvTransfer.codec": codec,
         "kvTransfer.connector": connector,
         "router.split": split,

@@ -41,6 +41,9 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
         words: Words = None,
         file: File = None,
         tp: Annotated[int | None, Option(metavar="T", help="The TP size.", show_default="1")] = None,
+        pp: Annotated[
+            int | None, Option(metavar="P", help="The pipeline's stages.", show_default="1")
+        ] = None,
         dp: Annotated[int | None, Option(metavar="D", help="The DP size.", show_default="1")] = None,
         expert_parallel: Annotated[
             bool, Option("--expert-parallel", help="Spread an MoE model's experts over all ranks.")
@@ -61,6 +64,10 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
         peer_tp: Annotated[
             int | None,
             Option(metavar="T", help="The other role's TP size, for upstream on Ascend.", show_default="1"),
+        ] = None,
+        peer_pp: Annotated[
+            int | None,
+            Option(metavar="P", help="The other role's stages, for upstream on Ascend.", show_default="1"),
         ] = None,
         extra_connector: Annotated[
             list[str] | None,
@@ -118,6 +125,7 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
     ) -> None:
         fields = {
             f"{role}.tensorParallel": tp,
+            f"{role}.pipelineParallel": pp,
             f"{role}.dataParallel": dp,
             f"{role}.expertParallel": expert_parallel or None,
             f"{role}.nodes": nodes,
@@ -127,6 +135,7 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
             "kvTransfer.connector": connector,
             "router.split": split,
             f"{peer_of(role)}.tensorParallel": peer_tp,
+            f"{peer_of(role)}.pipelineParallel": peer_pp,
             f"{role}.extraConnectors": [*map(_parsed, extra_connector)] if extra_connector else None,
             **cache_fields(decode_kv_cache, decode_kv_scales),
         }

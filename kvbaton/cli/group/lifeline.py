@@ -42,6 +42,7 @@ class Terms(msgspec.Struct, frozen=True):
     executor: str
     port: int  # the ranks meet on the ports above it
     leader: str  # a stale DNS record can lead to another group, with the same sizes and the same secret
+    pp: int = 1
 
 
 class Join(msgspec.Struct, tag=True):
