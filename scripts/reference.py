@@ -16,6 +16,7 @@ _SPEC_RULES = [
         "context parallelism, in any engineArgs, needs kvTransfer.connector upstream",
         "engineArgs start with a flag, and hold none that [kvbaton owns](configuration.md#vllms-flags)",
         f"env names each variable once, with value or valueFrom, and none of {', '.join(OWN_VARIABLES)}",
+        "draftWeights needs a --speculative-config whose method runs on weights (shown in the conditions)",
         "a podTemplate holds only metadata and spec",
     )
 ]
@@ -40,7 +41,8 @@ def page(root):
     """`root` is the schema of the whole resource."""
     spec, status = root["properties"]["spec"], root["properties"]["status"]
     fields = spec["properties"]
-    sections = ("prefill", "decode", "kvTransfer", "router", "weights", "network", "ascend", "scheduling")
+    sections = ("prefill", "decode", "kvTransfer", "router", "weights", "draftWeights", "hiddenStates")
+    sections += ("network", "ascend", "scheduling")
     summed_up = re.compile("NPUs of an|context parallelism")
     shared = [rule for rule in spec[VALIDATIONS] if not summed_up.search(rule["message"])]
     decode_only = fields["decode"]["properties"].keys() - fields["prefill"]["properties"].keys()

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 from pathlib import Path
+from typing import get_args
 
 from kvbaton.cli import report
 from kvbaton.cli.installation import installed_accelerator
@@ -10,26 +11,23 @@ from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import API_KEY_VARIABLE
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
-from kvbaton.spec.pods import KvScales, Network, Weights
+from kvbaton.spec.pods import HiddenStates, KvScales, Network, Volume, Weights
+from kvbaton.spec.speculation import with_draft_in
 
 
 def without_cluster(spec: Spec) -> Spec:
     """Weights come from the folder that pods would mount, if this machine has it, under the same name."""
     spec = spec.model_copy(update={"accelerator": spec.accelerator or installed_accelerator()})
     spec = spec.model_copy(update={"network": Network()})  # it names the interface of a cluster's nodes
-    spec = _with_local_scales(spec)
+    spec = _with_local_states(_with_local_draft(_with_local_scales(spec)))
     weights = spec.weights
     if weights.token_secret and not os.environ.get("HF_TOKEN"):
         _warn("weights.tokenSecret names a Secret, which only a cluster has: set HF_TOKEN in its place")
     if not weights.on_volume:
         return spec
-    folder = Path(weights.host_path, weights.sub_path or "") if weights.host_path else None
     update: dict[str, object] = {"weights": Weights()}
-    if folder and os.path.isdir(folder):
-        update |= {"model": str(folder), "served_name": spec.served_name or spec.model}
-    else:
-        place = f"the folder {folder}" if folder else f"the claim {weights.persistent_volume_claim}"
-        _warn(f"{place} is not on this machine, so the weights come from {spec.model}")
+    if folder := _folder(weights, weights.sub_path, f"the weights come from {spec.model}"):
+        update |= {"model": folder, "served_name": spec.served_name or spec.model}
     return spec.model_copy(update=update)
 
 
@@ -37,14 +35,41 @@ def _with_local_scales(spec: Spec) -> Spec:
     stated = spec.decode.kv_scales
     if stated is None or not stated.on_volume:
         return spec
-    scales = None
-    if stated.host_path and os.path.isdir(stated.host_path):
-        scales = KvScales.model_construct(path=os.path.join(stated.host_path, stated.path))
-    else:
-        claim = stated.persistent_volume_claim
-        place = f"the claim {claim}" if claim else f"the folder {stated.host_path}"
-        _warn(f"{place} is not on this machine, so decode.kvScales is left out")
+    folder = _folder(stated, None, "decode.kvScales is left out")
+    scales = KvScales.model_construct(path=os.path.join(folder, stated.path)) if folder else None
     return spec.model_copy(update={"decode": spec.decode.model_copy(update={"kv_scales": scales})})
+
+
+def _with_local_draft(spec: Spec) -> Spec:
+    if (draft := spec.draft_weights) is None:
+        return spec
+    update: dict[str, object] = {"draft_weights": None}
+    if folder := _folder(draft, draft.sub_path, "the draft is the model that --speculative-config names"):
+        update["engine_args"] = ()
+        for role in get_args(Role):
+            args = with_draft_in(folder, spec.args_of(role))
+            update[role] = spec.workers(role).model_copy(update={"engine_args": args})
+    return spec.model_copy(update=update)
+
+
+def _with_local_states(spec: Spec) -> Spec:
+    """Clients are told the files' paths, and do not share the engine's working directory."""
+    if (stated := spec.hidden_states) is None:
+        return spec
+    states = None
+    if folder := _folder(stated, None, "hiddenStates is left out") if stated.on_volume else os.getcwd():
+        states = HiddenStates.model_construct(layers=stated.layers, path=str(Path(folder, stated.path)))
+    return spec.model_copy(update={"hidden_states": states})
+
+
+def _folder(volume: Volume, sub_path: str | None, otherwise: str) -> str | None:
+    """The folder that pods would mount, or else a warning."""
+    folder = str(Path(volume.host_path, sub_path or "")) if volume.host_path else None
+    if folder and os.path.isdir(folder):
+        return folder
+    place = f"the folder {folder}" if folder else f"the claim {volume.persistent_volume_claim}"
+    _warn(f"{place} is not on this machine, so {otherwise}")
+    return None
 
 
 def on_one_node(spec: Spec, role: Role) -> Spec:

@@ -1,6 +1,7 @@
 """An engine's pod: its command, devices, volumes and variables."""
 
 import math
+import posixpath
 
 from kvbaton.operator import containers
 from kvbaton.operator.containers import from_field, from_secret, http_probe, literal
@@ -19,12 +20,15 @@ from kvbaton.spec.connector import connector_ports
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.devices import device_env
 from kvbaton.spec.flags import has_flag
-from kvbaton.spec.pods import KvScales, Weights
+from kvbaton.spec.pods import HiddenStates, KvScales, Volume
+from kvbaton.spec.speculation import with_draft_in
 
 CONTAINER = "engine"
 
 _WEIGHTS_PATH = "/models"
+_DRAFT_PATH = "/draft"
 _SCALES_PATH = "/scales"
+_STATES_PATH = "/hidden-states"
 _CACHE_PATH = "/cache"
 _STARTUP_PERIOD = 2
 
@@ -44,11 +48,17 @@ def as_in_pod(spec: Spec, role: Role) -> Spec:
     name, flags = spec.served_name or spec.model, spec.args_of(role)
     if name != model and not has_flag(flags, "--served-model-name"):
         flags = ("--served-model-name", name, *flags)
+    if spec.draft_weights:
+        flags = with_draft_in(_DRAFT_PATH, flags)
+    if (states := spec.hidden_states) and states.on_volume:
+        folder = posixpath.normpath(f"{_STATES_PATH}/{states.path}")
+        states = HiddenStates.model_construct(layers=states.layers, path=folder)
     own = spec.workers(role).model_copy(update={"engine_args": ()})
     if role == "decode" and (scales := spec.decode.kv_scales) and scales.on_volume:
         mounted = KvScales.model_construct(path=f"{_SCALES_PATH}/{scales.path}")
         own = own.model_copy(update={"kv_scales": mounted})
-    return spec.model_copy(update={"model": model, "served_name": None, "engine_args": flags, role: own})
+    update = {"model": model, "served_name": None, "engine_args": flags, "hidden_states": states, role: own}
+    return spec.model_copy(update=update)
 
 
 def engine_pod(owner: Owner, spec: Spec, role: Role, *, group: str, port: int, metadata: Object) -> Object:
@@ -112,7 +122,7 @@ def _args(owner: Owner, spec: Spec, role: Role, group: str, port: int) -> list[s
         *("--executor", workers.executor),
         *("--accelerator", str(spec.accelerator), "--transport", spec.kv_transfer.transport),
         *_connector_args(spec, role),
-        *(_cache_args(spec) if role == "decode" else ()),
+        *(_cache_args(spec) if role == "decode" else _states_args(spec)),
         *(("--interface", spec.network.interface) if spec.network.interface else ()),
         *("--host", f"$({POD_IP})", "--port", str(port), "--control-port", str(port + 1)),
         *("--drain-seconds", str(spec.drain_seconds)),
@@ -140,6 +150,13 @@ def _cache_args(spec: Spec) -> list[str]:
     return args
 
 
+def _states_args(spec: Spec) -> list[str]:
+    if not (states := spec.hidden_states):
+        return []
+    layers = ",".join(map(str, states.layers))
+    return ["--hidden-states-layers", layers, "--hidden-states-folder", literal(states.path)]
+
+
 def _env(owner: Owner, spec: Spec, role: Role) -> list[Object]:
     defaults = {"HF_HOME": f"{_CACHE_PATH}/huggingface", **device_env(spec)}
     env = containers.own_env(owner) + [{"name": name, "value": value} for name, value in defaults.items()]
@@ -163,28 +180,38 @@ def _volumes(spec: Spec) -> tuple[list[Object], list[Object]]:
         # Outlives the container, so a restarted engine does not fetch its model again.
         "cache": ({"emptyDir": {}}, {"mountPath": _CACHE_PATH}),
     }
-    weights = spec.weights
-    mount = {"mountPath": _WEIGHTS_PATH, "readOnly": True}
-    mount |= {"subPath": weights.sub_path} if weights.sub_path else {}
-    if weights.on_volume:
-        found["weights"] = _source(weights), mount
+    weights, draft = spec.weights, spec.draft_weights
+    places: dict[str, tuple[Volume | None, Object]] = {
+        "weights": (weights, _read_only(_WEIGHTS_PATH, weights.sub_path)),
+        "draft": (draft, _read_only(_DRAFT_PATH, draft.sub_path if draft else None)),
+        "scales": (spec.decode.kv_scales, _read_only(_SCALES_PATH)),
+        "hidden-states": (spec.hidden_states, {"mountPath": _STATES_PATH}),
+    }
+    theirs = {name: (_source(at), mount) for name, (at, mount) in places.items() if at and at.on_volume}
+    if "weights" in theirs:  # another order would change the pods of engines that are running
+        found["weights"] = theirs.pop("weights")
     if spec.accelerator == "ascend":
         for name, (path, kind) in _ASCEND_PATHS.items():
-            found[name] = {"hostPath": {"path": path, "type": kind}}, {"mountPath": path, "readOnly": True}
-    volumes = [{"name": name, **source} for name, (source, _) in found.items()]
+            found[name] = {"hostPath": {"path": path, "type": kind}}, _read_only(path)
+    sources = {name: source for name, (source, _) in found.items()}
     mounts = [{"name": name, **mount} for name, (_, mount) in found.items()]
-    if (scales := spec.decode.kv_scales) and scales.on_volume:
+    for name, (source, mount) in theirs.items():
         # A pod that lists one claim as two volumes never starts.
-        shared = weights.on_volume and _source(weights) == _source(scales)
-        mounts.append(
-            {"name": "weights" if shared else "scales", "mountPath": _SCALES_PATH, "readOnly": True}
-        )
-        if not shared:
-            volumes.append({"name": "scales", **_source(scales)})
-    return volumes, mounts
+        volume = next((other for other in sources if sources[other] == source), name)
+        sources[volume] = source
+        mounts.append({"name": volume, **mount})
+    written = {mount["name"] for mount in mounts if not mount.get("readOnly")}
+    for name, source in sources.items():
+        if "persistentVolumeClaim" in source and name not in written:
+            source["persistentVolumeClaim"]["readOnly"] = True
+    return [{"name": name, **source} for name, source in sources.items()], mounts
 
 
-def _source(place: Weights | KvScales) -> Object:
+def _read_only(path: str, sub_path: str | None = None) -> Object:
+    return {"mountPath": path, "readOnly": True} | ({"subPath": sub_path} if sub_path else {})
+
+
+def _source(place: Volume) -> Object:
     if claim := place.persistent_volume_claim:
-        return {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
+        return {"persistentVolumeClaim": {"claimName": claim}}
     return {"hostPath": {"path": place.host_path, "type": "Directory"}}

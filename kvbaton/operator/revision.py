@@ -14,6 +14,7 @@ from kvbaton.protocol.descriptor import Role, peer_of
 from kvbaton.protocol.probe import ProbeResult
 from kvbaton.protocol.transfer import Codec
 from kvbaton.spec.deployment import Spec
+from kvbaton.spec.speculation import has_draft
 
 NOTES = "kvbaton.io/notes"
 
@@ -147,6 +148,8 @@ def _shaping(spec: Spec, role: Role) -> Object:
     )
     accelerator = spec.accelerator or "ascend"
     include: dict[str, Any] = _SHARED | {"engine_args": True, "env": True, "resources": True, role: _OWN}
+    include |= {"hidden_states": True} if role == "prefill" else {}
+    include |= {"draft_weights": True} if has_draft(spec.args_of(role)) else {}
     if accelerator == "ascend":
         include |= {"ascend": True, "router": {"split"}}  # which decides whether there is a connector
         if spec.kv_transfer.is_upstream:  # that connector is told both roles' sizes

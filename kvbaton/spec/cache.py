@@ -9,6 +9,7 @@ from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.flags import flag_value, has_flag
+from kvbaton.spec.speculation import speculation
 
 # Names a scale file, or a checkpoint's folder. A decode engine on a CPU keeps a C8 cache only when it is set.
 SCALES_VARIABLE = "KVBATON_C8_SCALES"
@@ -93,7 +94,7 @@ def cache_flags(spec: Spec, role: Role, checkpoint: Checkpoint) -> tuple[str, ..
         for name in ("num_hidden_layers", "num_nextn_predict_layers")
     )
     scaled = checkpoint.scaled if checkpoint.c8 else range(layers)
-    cached = range(layers + drafts * has_flag(theirs, "--speculative-config"))
+    cached = range(layers + drafts * bool(speculation(theirs)))
     floats = [str(layer) for layer in cached if layer not in scaled]
     return DTYPE_FLAG, dtype, *((_SKIP_FLAG, *floats) if floats else ())
 

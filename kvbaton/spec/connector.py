@@ -71,6 +71,8 @@ def _ours(spec: Spec, role: Role, roll: str | None) -> Config:
     extra: Config = {"transport": spec.kv_transfer.transport}
     if roll:
         extra["roll"] = {"address": roll, "ranks": spec.workers(role).data_parallel}
+    if role == "prefill" and spec.hidden_states:
+        extra["hidden_states_folder"] = spec.hidden_states.path
     return _connector(*_OURS[role], _KV_ROLES[role], extra)
 
 

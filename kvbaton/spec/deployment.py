@@ -1,9 +1,9 @@
 """The ModelDeployment: one resource that describes a whole system, on a laptop or on a cluster."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.transfer import Codec
@@ -13,6 +13,8 @@ from kvbaton.spec.owned import EngineArgs
 from kvbaton.spec.pods import (
     NPUS_PER_NODE,
     Ascend,
+    DraftWeights,
+    HiddenStates,
     KvScales,
     Network,
     PodTemplate,
@@ -28,6 +30,7 @@ from kvbaton.spec.pods import (
 )
 from kvbaton.spec.rules import Rule, shaped
 from kvbaton.spec.section import Section
+from kvbaton.spec.speculation import has_draft
 
 GROUP, VERSION, PLURAL = "kvbaton.io", "v1alpha1", "modeldeployments"
 API_VERSION = f"{GROUP}/{VERSION}"
@@ -235,6 +238,14 @@ class Spec(Section):
     weights: Weights = Field(
         default=Weights(), description="Where the model's files come from. Left out, the model hub."
     )
+    draft_weights: DraftWeights | None = Field(
+        default=None,
+        description="Where a speculative draft's own files come from. They take the place of the model that "
+        "--speculative-config names.",
+    )
+    hidden_states: HiddenStates | None = Field(
+        default=None, description="The layers whose states prefill writes out for each prompt, and where to."
+    )
     api_key_secret: SecretKey | None = Field(
         default=None, description="Holds the key that clients must send."
     )
@@ -284,7 +295,36 @@ class Spec(Section):
         _no_context_parallelism("engineArgs", lambda self: self.engine_args),
         _no_context_parallelism("prefill.engineArgs", lambda self: self.prefill.engine_args),
         _no_context_parallelism("decode.engineArgs", lambda self: self.decode.engine_args),
+        Rule(
+            "hiddenStates are written by kvbaton's connector on prefill: "
+            "they need kvTransfer.connector kvbaton and router.split always",
+            f"!has(self.hiddenStates) || {_NOT_UPSTREAM} && self.router.split != 'never'",
+            lambda self: (
+                not self.hidden_states or (not self.kv_transfer.is_upstream and self.router.split != "never")
+            ),
+        ),
+        Rule(
+            "hiddenStates cannot be gathered from several stages: remove prefill.pipelineParallel",
+            "!has(self.hiddenStates) || self.prefill.pipelineParallel <= 1",
+            lambda self: not self.hidden_states or self.prefill.pipeline_parallel == 1,
+        ),
+        Rule(
+            "a prompt that another connector loads has no hiddenStates: remove prefill.extraConnectors",
+            "!has(self.hiddenStates) || !has(self.prefill.extraConnectors) "
+            "|| size(self.prefill.extraConnectors) == 0",
+            lambda self: not self.hidden_states or not self.prefill.extra_connectors,
+        ),
     )
+
+    @model_validator(mode="after")
+    def _draft_weights_are_used(self) -> Self:
+        """No rule of the API server's, since CEL cannot read a flag's JSON."""
+        if self.draft_weights and not any(has_draft(self.args_of(role)) for role in self.roles):
+            raise ValueError(
+                "draftWeights is set, but no engine has a draft: in engineArgs, give --speculative-config "
+                'a method that runs on weights, as in {"method": "eagle3", "num_speculative_tokens": 3}'
+            )
+        return self
 
     def workers(self, role: Role) -> Workers:
         return self.prefill if role == "prefill" else self.decode

@@ -12,6 +12,7 @@ _LISTS = {
     "engineArgs": "[--max-model-len, 4096]",
     "env": "[{name: OMP_NUM_THREADS, value: 4}]",
     "imagePullSecrets": "[{name: registry}]",
+    "layers": "[2, 15, 27]",
 }
 
 

@@ -31,11 +31,8 @@ def check_fit(spec: Spec, role: Role, config: Mapping[str, Any]) -> None:
             "set kvTransfer.connector to upstream (--connector upstream)"
         )
 
-    layers, stages = _count(config, "num_hidden_layers"), spec.workers(role).pipeline_parallel
-    if layers and stages > layers:
-        raise KvbatonError(
-            f"{role}.pipelineParallel is {stages}, but {spec.model} has {layers} layers: give it at most that"
-        )
+    if layers := _count(config, "num_hidden_layers") or _count(config, "n_layer"):
+        _check_layers(spec, role, layers)
 
     if spec.accelerator in (None, "cpu") and any(_count(config, key) for key in _EXPERT_COUNTS):
         _check_experts_on_cpu(spec, role)
@@ -46,6 +43,18 @@ def check_fit(spec: Spec, role: Role, config: Mapping[str, Any]) -> None:
     if not has_experts:
         _check_dense(spec, role)
     _check_heads(spec, role, config, heads)
+
+
+def _check_layers(spec: Spec, role: Role, layers: int) -> None:
+    if (stages := spec.workers(role).pipeline_parallel) > layers:
+        raise KvbatonError(
+            f"{role}.pipelineParallel is {stages}, but {spec.model} has {layers} layers: give it at most that"
+        )
+    if role == "prefill" and spec.hidden_states and (last := max(spec.hidden_states.layers)) > layers:
+        raise KvbatonError(
+            f"hiddenStates.layers has {last}, but {spec.model} has {layers} layers: "
+            f"use ids from 0 (the embeddings) to {layers} (the last layer's output)"
+        )
 
 
 def _check_heads(spec: Spec, role: Role, config: Mapping[str, Any], heads: int) -> None:

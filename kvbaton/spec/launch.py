@@ -12,6 +12,7 @@ from kvbaton.spec.deployment import Spec, Workers
 from kvbaton.spec.devices import device_env, with_device_flags
 from kvbaton.spec.flags import flag_value, has_flag, is_switched_off
 from kvbaton.spec.group import ALONE, Place, RayNode, group_flags, ray_env, ray_node, roll_address
+from kvbaton.spec.hidden_states import extraction_flags
 
 __all__ = ["ALONE", "SETTINGS", "Launch", "Machine", "Place", "launch"]
 
@@ -88,6 +89,7 @@ def launch(
         *_defaults(spec, role, machine),
         *cache_flags(spec, role, checkpoint),
         *with_device_flags(spec, role),
+        *extraction_flags(spec, role),
     )
     defaults = device_env(spec) | _network_env(spec, workers, address, machine)
     env = {

@@ -148,7 +148,18 @@ _ONE_VOLUME = Rule(
 )
 
 
-class Weights(Section):
+class Volume(Section):
+    """A claim or a folder of the nodes. Each use describes the two fields in its own words."""
+
+    persistent_volume_claim: ObjectName | None = None
+    host_path: _AbsolutePath | None = None
+
+    @property
+    def on_volume(self) -> bool:
+        return bool(self.persistent_volume_claim or self.host_path)
+
+
+class Weights(Volume):
     token_secret: SecretKey | None = Field(default=None, description="Holds the token for the model hub.")
     persistent_volume_claim: ObjectName | None = Field(
         default=None, description="A claim that holds the model's files. It is mounted read-only."
@@ -171,12 +182,38 @@ class Weights(Section):
         ),
     )
 
-    @property
-    def on_volume(self) -> bool:
-        return bool(self.persistent_volume_claim or self.host_path)
+
+class DraftWeights(Volume):
+    persistent_volume_claim: ObjectName | None = Field(
+        default=None, description="A claim that holds the draft's files. It is mounted read-only."
+    )
+    host_path: _AbsolutePath | None = Field(
+        default=None,
+        description="A folder on every node that holds the draft's files. It is mounted read-only.",
+    )
+    sub_path: _RelativePath | None = Field(
+        default=None, description="The draft's folder within the claim or the host path."
+    )
+
+    rules = (
+        _ONE_VOLUME,
+        Rule(
+            "set persistentVolumeClaim or hostPath",
+            "has(self.persistentVolumeClaim) || has(self.hostPath)",
+            lambda self: self.on_volume,
+        ),
+    )
 
 
-class KvScales(Section):
+_PATH_WITHIN = Rule(
+    "within persistentVolumeClaim or hostPath, path must be a relative path without `..`",
+    "!has(self.persistentVolumeClaim) && !has(self.hostPath) "
+    "|| !self.path.startsWith('/') && !('/' + self.path + '/').contains('/../')",
+    lambda self: not self.on_volume or (self.path[0] != "/" and "/../" not in f"/{self.path}/"),
+)
+
+
+class KvScales(Volume):
     path: Annotated[str, Field(max_length=4096), shaped(r"[^\x00]+", "names no file")] = Field(
         description="The file that `kvbaton calibrate` wrote: within the claim or the host path, or with "
         "neither, as the engine sees it."
@@ -188,19 +225,36 @@ class KvScales(Section):
         default=None, description="A folder on every node that holds the file. It is mounted read-only."
     )
 
-    rules = (
-        _ONE_VOLUME,
-        Rule(
-            "within persistentVolumeClaim or hostPath, path must be a relative path without `..`",
-            "!has(self.persistentVolumeClaim) && !has(self.hostPath) "
-            "|| !self.path.startsWith('/') && !('/' + self.path + '/').contains('/../')",
-            lambda self: not self.on_volume or (self.path[0] != "/" and "/../" not in f"/{self.path}/"),
-        ),
+    rules = (_ONE_VOLUME, _PATH_WITHIN)
+
+
+def _each_once(layers: tuple[int, ...]) -> tuple[int, ...]:
+    if not layers:
+        raise ValueError("give at least 1 layer")
+    if repeated := [layer for layer in layers if layers.count(layer) > 1]:
+        raise ValueError(f"{repeated[0]} is given twice; keep one")
+    return layers
+
+
+class HiddenStates(Volume):
+    layers: Annotated[
+        tuple[Annotated[int, Field(ge=0, le=1024)], ...],
+        Field(max_length=256),
+        InSchema({"minItems": 1, "x-kubernetes-list-type": "set"}),
+        AfterValidator(_each_once),
+    ] = Field(description="0 is the embeddings, and N the output of the Nth layer, before any final norm.")
+    path: Annotated[str, Field(max_length=4096), shaped(r"[^\x00]+", "names no folder")] = Field(
+        description="The folder to write to: within the claim or the host path, where `.` is the top, or "
+        "with neither, as the engine sees it."
+    )
+    persistent_volume_claim: ObjectName | None = Field(
+        default=None, description="A claim that prefill's pods write to."
+    )
+    host_path: _AbsolutePath | None = Field(
+        default=None, description="A folder on every node that prefill's pods write to."
     )
 
-    @property
-    def on_volume(self) -> bool:
-        return bool(self.persistent_volume_claim or self.host_path)
+    rules = (_ONE_VOLUME, _PATH_WITHIN)
 
 
 _Interface = Annotated[

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -47,7 +48,8 @@ class StandIns:
 
     def env(self, **script):
         script = json.dumps({"folder": str(self.folder), **script})
-        return {"PYTHONPATH": str(self.folder), "STAND_IN_SCRIPT": script}
+        path = os.pathsep.join(filter(None, [str(self.folder), os.environ.get("PYTHONPATH")]))
+        return {"PYTHONPATH": path, "STAND_IN_SCRIPT": script}
 
     def from_now_on(self, **script):
         """Amend the script of those that have yet to start."""

@@ -77,6 +77,20 @@ def test_split_never_starts_no_prefill_and_absent_weights_come_from_model(run, s
     assert "the folder /absent is not on this machine" in serve.err
 
 
+def test_a_draft_and_hidden_states_use_the_folders_that_pods_would_mount(run, stand_ins, model, tmp_path):
+    spec = {
+        "model": str(model),
+        "draftWeights": {"hostPath": str(model.parent), "subPath": model.name},
+        "hiddenStates": {"layers": [1], "hostPath": str(tmp_path), "path": "states"},
+        "decode": {"engineArgs": ["--speculative-config", '{"method": "eagle", "model": "a/draft"}']},
+    }
+    run("serve", spec).expect("^Serving ")
+    decode, prefill = stand_ins.started(2)
+    assert json.loads(flag(decode, "--speculative-config")) == {"method": "eagle", "model": str(model)}
+    extra = json.loads(flag(prefill, "--kv-transfer-config"))["kv_connector_extra_config"]
+    assert extra["hidden_states_folder"] == str(tmp_path / "states")
+
+
 def test_a_file_that_asks_for_a_key_opens_no_door_without_one(run, stand_ins, model):
     serve = run("serve", {"model": str(model), "apiKeySecret": SECRET}, "--host", "0.0.0.0")
     assert "open to anyone: set KVBATON_API_KEY" in serve.error()

@@ -124,7 +124,7 @@ def test_one_role_can_be_merged_from_the_other():
         ("  env: [A=b]", "spec.env[0] is 'A=b': it must be a set of fields"),
         ("  env: {A: b}", "it must be a list, such as [{name: OMP_NUM_THREADS, value: 4}]"),
         ("  apiKeySecret: {name: a, keys: b}", "did you mean key?"),
-        ("  hostPath: /a", "or spec.weights.hostPath?"),
+        ("  hostPath: /a", "or spec.weights.hostPath or spec.draftWeights.hostPath"),
         ("  decode.replicas: 2", "spec.decode.replicas is not a field: nest fields"),
         ("  network: {host: maybe}", "it must be true or false"),
         (f"  image: {'a' * 1025}", "spec.image has more than 1,024 characters"),

@@ -91,6 +91,15 @@ spec:
               rule: self.kvTransfer.connector == 'upstream' || !(has(self.decode.engineArgs) && self.decode.engineArgs.exists(arg,
                 type(arg) in [string] && (arg.startsWith('--prefill-c') || arg.startsWith('--prefill_c') || arg.startsWith('-pc')
                 || arg.startsWith('--dec') || arg.startsWith('-dcp'))))
+            - message: 'hiddenStates are written by kvbaton''s connector on prefill: they need kvTransfer.connector
+                kvbaton and router.split always'
+              rule: '!has(self.hiddenStates) || self.kvTransfer.connector != ''upstream'' && self.router.split !=
+                ''never'''
+            - message: 'hiddenStates cannot be gathered from several stages: remove prefill.pipelineParallel'
+              rule: '!has(self.hiddenStates) || self.prefill.pipelineParallel <= 1'
+            - message: 'a prompt that another connector loads has no hiddenStates: remove prefill.extraConnectors'
+              rule: '!has(self.hiddenStates) || !has(self.prefill.extraConnectors) || size(self.prefill.extraConnectors)
+                == 0'
             - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A2' ||
                 self.router.split == 'never' || self.prefill.nodes < 1 || self.prefill.tensorParallel * self.prefill.pipelineParallel
                 * self.prefill.dataParallel <= 8 * self.prefill.nodes
@@ -777,21 +786,13 @@ spec:
                     type: object
                     required:
                     - path
-                    x-kubernetes-validations:
+                    x-kubernetes-validations: &id011
                     - message: set persistentVolumeClaim or hostPath, not both
                       rule: '!has(self.persistentVolumeClaim) || !has(self.hostPath)'
                     - message: within persistentVolumeClaim or hostPath, path must be a relative path without `..`
                       rule: '!has(self.persistentVolumeClaim) && !has(self.hostPath) || !self.path.startsWith(''/'')
                         && !(''/'' + self.path + ''/'').contains(''/../'')'
                     properties:
-                      path:
-                        description: 'The file that `kvbaton calibrate` wrote: within the claim or the host path,
-                          or with neither, as the engine sees it.'
-                        type: string
-                        maxLength: 4096
-                        x-kubernetes-validations:
-                        - message: names no file
-                          rule: self.matches(r'^([^\x00]+)$')
                       persistentVolumeClaim:
                         description: A claim that holds the file. It is mounted read-only.
                         type: string
@@ -806,6 +807,14 @@ spec:
                         x-kubernetes-validations: &id009
                         - message: must start with /
                           rule: self.matches(r'^(/[^\x00]*)$')
+                      path:
+                        description: 'The file that `kvbaton calibrate` wrote: within the claim or the host path,
+                          or with neither, as the engine sees it.'
+                        type: string
+                        maxLength: 4096
+                        x-kubernetes-validations:
+                        - message: names no file
+                          rule: self.matches(r'^([^\x00]+)$')
               kvTransfer:
                 description: The hand-over between the two.
                 type: object
@@ -1002,6 +1011,16 @@ spec:
                 - message: subPath needs persistentVolumeClaim or hostPath
                   rule: '!has(self.subPath) || self.subPath == '''' || has(self.persistentVolumeClaim) || has(self.hostPath)'
                 properties:
+                  persistentVolumeClaim:
+                    description: A claim that holds the model's files. It is mounted read-only.
+                    type: string
+                    maxLength: 253
+                    x-kubernetes-validations: *id008
+                  hostPath:
+                    description: A folder on every node that holds the model's files. It is mounted read-only.
+                    type: string
+                    maxLength: 4096
+                    x-kubernetes-validations: *id009
                   tokenSecret:
                     description: Holds the token for the model hub.
                     type: object
@@ -1018,26 +1037,77 @@ spec:
                         description: The key within the Secret.
                         type: string
                         maxLength: 253
-                        x-kubernetes-validations: &id010
+                        x-kubernetes-validations: &id012
                         - message: is no key of a Secret; use letters, digits, -, _ and .
                           rule: self.matches(r'^([-._a-zA-Z0-9]+)$')
-                  persistentVolumeClaim:
-                    description: A claim that holds the model's files. It is mounted read-only.
-                    type: string
-                    maxLength: 253
-                    x-kubernetes-validations: *id008
-                  hostPath:
-                    description: A folder on every node that holds the model's files. It is mounted read-only.
-                    type: string
-                    maxLength: 4096
-                    x-kubernetes-validations: *id009
                   subPath:
                     description: The model's folder within the claim or the host path.
                     type: string
                     maxLength: 4096
-                    x-kubernetes-validations:
+                    x-kubernetes-validations: &id010
                     - message: must be a relative path without `..`
                       rule: '!self.startsWith(''/'') && !(''/'' + self + ''/'').contains(''/../'')'
+              draftWeights:
+                description: Where a speculative draft's own files come from. They take the place of the model that
+                  --speculative-config names.
+                type: object
+                x-kubernetes-validations:
+                - message: set persistentVolumeClaim or hostPath, not both
+                  rule: '!has(self.persistentVolumeClaim) || !has(self.hostPath)'
+                - message: set persistentVolumeClaim or hostPath
+                  rule: has(self.persistentVolumeClaim) || has(self.hostPath)
+                properties:
+                  persistentVolumeClaim:
+                    description: A claim that holds the draft's files. It is mounted read-only.
+                    type: string
+                    maxLength: 253
+                    x-kubernetes-validations: *id008
+                  hostPath:
+                    description: A folder on every node that holds the draft's files. It is mounted read-only.
+                    type: string
+                    maxLength: 4096
+                    x-kubernetes-validations: *id009
+                  subPath:
+                    description: The draft's folder within the claim or the host path.
+                    type: string
+                    maxLength: 4096
+                    x-kubernetes-validations: *id010
+              hiddenStates:
+                description: The layers whose states prefill writes out for each prompt, and where to.
+                type: object
+                required:
+                - layers
+                - path
+                x-kubernetes-validations: *id011
+                properties:
+                  persistentVolumeClaim:
+                    description: A claim that prefill's pods write to.
+                    type: string
+                    maxLength: 253
+                    x-kubernetes-validations: *id008
+                  hostPath:
+                    description: A folder on every node that prefill's pods write to.
+                    type: string
+                    maxLength: 4096
+                    x-kubernetes-validations: *id009
+                  layers:
+                    description: 0 is the embeddings, and N the output of the Nth layer, before any final norm.
+                    type: array
+                    items:
+                      type: integer
+                      maximum: 1024
+                      minimum: 0
+                    maxItems: 256
+                    minItems: 1
+                    x-kubernetes-list-type: set
+                  path:
+                    description: 'The folder to write to: within the claim or the host path, where `.` is the top,
+                      or with neither, as the engine sees it.'
+                    type: string
+                    maxLength: 4096
+                    x-kubernetes-validations:
+                    - message: names no folder
+                      rule: self.matches(r'^([^\x00]+)$')
               apiKeySecret:
                 description: Holds the key that clients must send.
                 type: object
@@ -1054,7 +1124,7 @@ spec:
                     description: The key within the Secret.
                     type: string
                     maxLength: 253
-                    x-kubernetes-validations: *id010
+                    x-kubernetes-validations: *id012
               sharedMemory:
                 description: The limit of each engine pod's /dev/shm.
                 maxLength: 32

@@ -13,6 +13,8 @@ CONNECTOR_HELP = "Whose code moves the cache: upstream is the engine's own Moonc
 SPLIT_HELP = "With never, decode engines run whole requests."
 KV_CACHE_HELP = "With c8, decode keeps its cache as int8, which holds twice as much as 16 bits."
 KV_SCALES_HELP = "From `kvbaton calibrate`. It implies --decode-kv-cache c8."
+STATES_LAYERS_HELP = "Write out these layers' states for each prompt, such as 2,15,27. 0 is the embeddings."
+STATES_FOLDER_HELP = "Where prefill writes those states."
 
 Words = Annotated[
     list[str] | None,
@@ -39,6 +41,14 @@ def cache_fields(kv_cache: str | None, kv_scales: str | None) -> dict[str, objec
     if kv_scales is None:
         return {"decode.kvCache": kv_cache}
     return {"decode.kvScales": {"path": kv_scales}, "decode.kvCache": kv_cache or "c8"}
+
+
+def states_fields(layers: str | None, folder: str | None) -> dict[str, object]:
+    if layers is None and folder is None:
+        return {}
+    if layers is None or folder is None:
+        raise KvbatonError("--hidden-states-layers and --hidden-states-folder go together: give both")
+    return {"hiddenStates": {"layers": layers.strip("[]").replace(",", " ").split(), "path": folder}}
 
 
 def check_key(key: str | None) -> None:

@@ -11,6 +11,8 @@ from kvbaton.cli.commands.options import (
     KV_CACHE_HELP,
     KV_SCALES_HELP,
     SPLIT_HELP,
+    STATES_FOLDER_HELP,
+    STATES_LAYERS_HELP,
     ApiKey,
     File,
     Host,
@@ -18,6 +20,7 @@ from kvbaton.cli.commands.options import (
     Words,
     cache_fields,
     check_key,
+    states_fields,
 )
 from kvbaton.cli.description import described
 from kvbaton.protocol.transfer import Codec
@@ -47,6 +50,8 @@ def serve(
         Option(metavar="FILE", help=KV_SCALES_HELP, show_default="the checkpoint's, or calibrated once"),
     ] = None,
     split: Annotated[Split | None, Option(help=SPLIT_HELP, show_default="always")] = None,
+    hidden_states_layers: Annotated[str | None, Option(metavar="IDS", help=STATES_LAYERS_HELP)] = None,
+    hidden_states_folder: Annotated[str | None, Option(metavar="FOLDER", help=STATES_FOLDER_HELP)] = None,
     api_key: ApiKey = None,
     host: Host = LOOPBACK,
     port: Port = 8000,
@@ -66,6 +71,7 @@ def serve(
         "kvTransfer.connector": connector,
         "router.split": split,
         **cache_fields(decode_kv_cache, decode_kv_scales),
+        **states_fields(hidden_states_layers, hidden_states_folder),
     }
     spec = described(file, words or [], fields)
     check_key(api_key)

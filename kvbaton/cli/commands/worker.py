@@ -16,10 +16,13 @@ from kvbaton.cli.commands.options import (
     KV_CACHE_HELP,
     KV_SCALES_HELP,
     SPLIT_HELP,
+    STATES_FOLDER_HELP,
+    STATES_LAYERS_HELP,
     File,
     Port,
     Words,
     cache_fields,
+    states_fields,
 )
 from kvbaton.cli.description import described
 from kvbaton.errors import KvbatonError
@@ -82,6 +85,12 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
                 metavar="FILE", help=KV_SCALES_HELP, show_default="the checkpoint's", hidden=role != "decode"
             ),
         ] = None,
+        hidden_states_layers: Annotated[
+            str | None, Option(metavar="IDS", help=STATES_LAYERS_HELP, hidden=role != "prefill")
+        ] = None,
+        hidden_states_folder: Annotated[
+            str | None, Option(metavar="FOLDER", help=STATES_FOLDER_HELP, hidden=role != "prefill")
+        ] = None,
         host: Annotated[
             str, Option(help="The address to listen on. With 0.0.0.0, give --interface or set VLLM_HOST_IP.")
         ] = LOOPBACK,
@@ -138,7 +147,12 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
             f"{peer_of(role)}.pipelineParallel": peer_pp,
             f"{role}.extraConnectors": [*map(_parsed, extra_connector)] if extra_connector else None,
             **cache_fields(decode_kv_cache, decode_kv_scales),
+            **states_fields(hidden_states_layers, hidden_states_folder),
         }
+        if role != "prefill" and hidden_states_layers is not None:
+            raise KvbatonError(
+                "only prefill computes a prompt's states: give those flags to `kvbaton prefill`"
+            )
         if role != "decode" and (decode_kv_cache or decode_kv_scales):
             raise KvbatonError(
                 "prefill learns of decode's cache from decode: give that flag to `kvbaton decode`"
