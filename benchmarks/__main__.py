@@ -9,6 +9,7 @@ for name in (
     "link",
     "staging",
     "attention",
+    "attention_residuals",
     "decode_step",
     "serving",
     "relay",

@@ -113,6 +113,30 @@ def survive_seeded_chunks() -> None:
     runner_class.sample_tokens = sample_tokens
 
 
+def keep_cached_context(architectures: tuple[str, ...]) -> None:
+    """Without AMX, vLLM turns off chunked prefill and prefix caching for MLA, and shrinks its blocks.
+
+    Those are its own CPU backend's limits. These models bring another, so its check is not told of their MLA.
+    """
+    from vllm.platforms.cpu import CpuPlatform
+
+    check = CpuPlatform.check_and_update_config.__func__
+
+    def check_and_update_config(platform: type, config: Any) -> None:
+        model = config.model_config
+        if model is None or model.architecture not in architectures:
+            check(platform, config)
+            return
+        facts = model.model_arch_config
+        is_mla, facts.is_deepseek_mla = facts.is_deepseek_mla, False
+        try:
+            check(platform, config)
+        finally:
+            facts.is_deepseek_mla = is_mla
+
+    CpuPlatform.check_and_update_config = classmethod(check_and_update_config)
+
+
 def number_the_cpu() -> None:
     """vLLM's Mooncake connector asks torch for the index of the current accelerator, and a CPU is none."""
     import torch
