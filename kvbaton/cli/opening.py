@@ -25,14 +25,14 @@ async def open_for_use(
             report.say(report.hand_over(await admission.probe(prefill, decode)))
         async with aiohttp.request("GET", f"{config.decode[0]}/v1/models", raise_for_status=True) as response:
             model = (await response.json())["data"][0]["id"]
-        chat = await _can_chat(config.decode[0], model)
+        question = await _question(config.decode[0], model)
     except (KvbatonError, aiohttp.ClientError) as error:
         # A probe is an engine's first real work. If that killed it, its own cause is the one to tell.
         if not all(await asyncio.gather(*map(_is_healthy, config.prefill + config.decode))):
             await asyncio.sleep(_DYING_SECONDS)
         raise KvbatonError(f"{error} (logs: {logs})") from None
     report.say(f"Serving {model} at {url}/v1 until Ctrl-C. Try it:")
-    report.say(report.curl_line(url, model, chat=chat, keyed=bool(config.api_key)))
+    report.say(report.curl_line(url, model, question, keyed=bool(config.api_key)))
 
 
 async def _wait_until_ready(admission: Admission, workers: Mapping[str, Supervisor]) -> None:
@@ -63,8 +63,12 @@ async def _is_healthy(worker_url: str) -> bool:
         return False
 
 
-async def _can_chat(worker_url: str, model: str) -> bool:
-    """A base model has no chat template, so the request that we suggest must be a completion."""
-    body = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
-    async with aiohttp.request("POST", f"{worker_url}/tokenize", json=body) as response:
-        return response.ok
+async def _question(worker_url: str, model: str) -> Mapping[str, object]:
+    """A request to suggest. A base model has no chat template, and an engine may have no tokenizer."""
+    chat = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    for question in (chat, {"prompt": "The capital of France is"}):
+        body = {"model": model, **question}
+        async with aiohttp.request("POST", f"{worker_url}/tokenize", json=body) as response:
+            if response.ok:
+                return question
+    return {"prompt": [1, 2, 3], "return_token_ids": True}

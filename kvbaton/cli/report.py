@@ -5,7 +5,7 @@ import logging
 import shlex
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Literal, Self
 
@@ -90,14 +90,9 @@ def hand_over(probe: ProbeResult) -> str:
     return f"Hand-over {probe.prefill} -> {probe.decode} passed: {', '.join(figures)}"
 
 
-def curl_line(url: str, model: str, *, chat: bool, keyed: bool) -> str:
+def curl_line(url: str, model: str, question: Mapping[str, object], *, keyed: bool) -> str:
     """A request to paste into a shell. It names the key's variable, since output ends up in logs."""
-    question = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
-    body = {
-        "model": model,
-        **(question if chat else {"prompt": "The capital of France is"}),
-        "max_tokens": 32,
-    }
-    target = url + ("/v1/chat/completions" if chat else "/v1/completions")
+    body = {"model": model, **question, "max_tokens": 32}
+    target = url + ("/v1/chat/completions" if "messages" in question else "/v1/completions")
     words = shlex.join(["curl", target, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
     return words + (f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if keyed else "")

@@ -78,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
             return
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize":
-            self.answer({}, 200 if script.get("chat", True) else 400)
+            self.answer({}, 200 if script.get("chat", True) or "prompt" in body else 400)
         elif script.get(role) == "choke":
             # As in vLLM, the server answers with an error some time before it exits.
             dying.set()
