@@ -72,11 +72,57 @@ def doze_while_waiting() -> Callable[[], None]:
     return doze.wake
 
 
-def resume_answers(state: Any) -> None:
+def prepare_server(state: Any) -> None:
+    """`state` is that of vLLM's HTTP application, once it serves."""
+    config = state.vllm_config
+    _resume_answers(state)
+    if config.speculative_config and config.speculative_config.method == "extract_hidden_states":
+        _await_exports(state.engine_client)
+
+
+def _await_exports(engine: Any) -> None:
+    """A connector's reply leaves before its ranks hear that the request has ended, so before any file."""
+    from kvbaton.engine import exports
+
+    engine.generate = functools.partial(exports.generate, engine.generate)
+
+
+def watch_warm_up(worker_class: Any, check: Callable[[Any], None]) -> None:
+    """No interface shows a connector the model's outputs, and vLLM's warm-up does not look at them.
+
+    `check` gets each of them, from one run at least. For a rank that has yet to warm up.
+    """
+    warm_up = worker_class.compile_or_warm_up_model
+
+    def compile_or_warm_up_model(worker: Any) -> Any:
+        # Not a forward hook, which a compiled module skips.
+        model_class = type(worker.get_model())
+        call, own, runs = model_class.__call__, vars(model_class).get("__call__"), 0
+
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            nonlocal runs
+            runs += 1
+            check(outputs := call(*args, **kwargs))
+            return outputs
+
+        model_class.__call__ = checked
+        try:
+            result = warm_up(worker)
+            if not runs:
+                worker.execute_dummy_batch()
+        finally:
+            del model_class.__call__
+            if own:
+                model_class.__call__ = own
+        return result
+
+    worker_class.compile_or_warm_up_model = compile_or_warm_up_model
+
+
+def _resume_answers(state: Any) -> None:
     """vLLM cannot go on with an answer that another engine began.
 
-    A longer prompt would reset its detokenizer, stop strings, parsers and usage. `state` is that of its HTTP
-    application, once it serves.
+    A longer prompt would reset its detokenizer, stop strings, parsers and usage.
     """
     from kvbaton.engine import resume
 

@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kvbaton.engine import patches
 from kvbaton.engine.metrics import WorkerMetrics
 from kvbaton.engine.reports import (
+    inspect,
     inspect_ranks,
     inspect_schedulers,
     scheduler_address,
@@ -29,6 +30,8 @@ from kvbaton.engine.requests import CountedRequests
 from kvbaton.protocol import routes
 from kvbaton.protocol.descriptor import Descriptor
 from kvbaton.protocol.messages import Release, Report
+
+_BY_ID = (routes.TRANSFERS_PATH, routes.EXPORTS_PATH)
 
 
 class Routes(ABC):
@@ -51,15 +54,18 @@ class Routes(ABC):
     async def transfer(self, state: Any, method: str, transfer: str) -> Response:
         return JSONResponse({"error": "this worker's connector keeps no record of transfers"}, 404)
 
+    async def discard(self, state: Any, export: str) -> Response:
+        return JSONResponse({"error": "this worker's connector exports no hidden states"}, 404)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"] if scope["type"] == "http" else ""
         if path and not self._patched:  # vLLM fills its application's state after it has made this
             self._patched = True
-            patches.resume_answers(scope["app"].state)
+            patches.prepare_server(scope["app"].state)
         answer: ASGIApp = self._app
         if path == "/metrics":
             await self.refresh_metrics(scope["app"].state)
-        elif path in (routes.DESCRIPTOR_PATH, routes.DRAIN_PATH) or path.startswith(routes.TRANSFERS_PATH):
+        elif path in (routes.DESCRIPTOR_PATH, routes.DRAIN_PATH) or path.startswith(_BY_ID):
             try:
                 answer = await self._answer(scope)
             except TimeoutError:
@@ -76,6 +82,8 @@ class Routes(ABC):
         if (method, scope["path"]) == ("POST", routes.DRAIN_PATH):
             self._draining = True
             return Response(status_code=204)
+        if method == "DELETE" and scope["path"].startswith(routes.EXPORTS_PATH):
+            return await self.discard(state, scope["path"].removeprefix(routes.EXPORTS_PATH))
         return await self.transfer(state, method, scope["path"].removeprefix(routes.TRANSFERS_PATH))
 
 
@@ -103,6 +111,13 @@ class WorkerRoutes(Routes):
             receipt = next(filter(None, (worker_receipt(ranks) for _, ranks in copies)), None)
             return _json(receipt) if receipt else JSONResponse({"error": "no such transfer has ended"}, 404)
         return Response(status_code=405)
+
+    async def discard(self, state: Any, export: str) -> Response:
+        schedulers = await inspect_schedulers(_scheduler(state), self._secret)
+        exporters = filter(None, (each.descriptor.exporter for each in schedulers if each.descriptor))
+        release = Release(export, "the router no longer wants them")
+        await asyncio.gather(*(inspect(exporter, self._secret, first=release) for exporter in exporters))
+        return Response(status_code=204)
 
     async def refresh_metrics(self, state: Any) -> None:
         """vLLM's channel for connector statistics runs only during steps, so its gauges would go stale."""

@@ -49,6 +49,7 @@ class Descriptor(msgspec.Struct, frozen=True):
     max_logprobs: int = 20
     revision: str = ""
     draining: bool = False  # it finishes what it has, and is to be sent no more
+    exporter: str = ""  # the control address of the rank that writes hidden states, if there is one
 
 
 def peer_of(role: Role) -> Role:

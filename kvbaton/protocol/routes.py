@@ -9,10 +9,13 @@ DESCRIPTOR_PATH = "/kvbaton/descriptor"
 # Followed by a transfer id. GET on decode: its `Receipt`, or 404. DELETE on prefill: free its blocks; 204.
 TRANSFERS_PATH = "/kvbaton/transfers/"
 
+# Followed by an export id. DELETE on prefill: remove that file of hidden states, or never write it; 204.
+EXPORTS_PATH = "/kvbaton/exports/"
+
 # POST: from now on the descriptor says that the worker is draining; 204.
 DRAIN_PATH = "/kvbaton/drain"
 
-# All three answer 403 unless this header holds `secret_proof()`.
+# All of them answer 403 unless this header holds `secret_proof()`.
 SECRET_HEADER = "x-kvbaton-secret"
 SECRET_VARIABLE = "KVBATON_SECRET"
 

@@ -10,6 +10,15 @@ TransferId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9A-Za-z_-]{1,64}\Z")]
 # Decode's words, in a receipt, for a prefill that it cannot reach. The router avoids such a pair for a while.
 UNANSWERED, STALLED, UNREADABLE = UNREACHED = ("did not answer for", "nothing arrived from", "could not read")
 
+# In `kv_transfer_params` of prefill's reply: the file of the prompt's hidden states, or why there is none.
+STATES_PATH, STATES_ERROR = "hidden_states_path", "hidden_states_error"
+
+
+class ExportParams(msgspec.Struct, frozen=True):
+    """`kv_transfer_params` of a request to prefill that only asks for its prompt's hidden states."""
+
+    export_id: TransferId  # names the file
+
 
 class PrefillParams(msgspec.Struct, frozen=True):
     """`kv_transfer_params` of the prefill leg."""
@@ -17,6 +26,7 @@ class PrefillParams(msgspec.Struct, frozen=True):
     transfer_id: TransferId
     collector: str = ""  # any name for the decode worker's data-parallel rank; each has its share of prefill
     do_remote_decode: Literal[True] = True  # vLLM's own name; its request validation reads it
+    export_id: TransferId | msgspec.UnsetType = msgspec.UNSET  # as in `ExportParams`
 
 
 class DecodeParams(msgspec.Struct, frozen=True):

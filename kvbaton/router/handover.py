@@ -10,6 +10,8 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from msgspec import UNSET
+
 from kvbaton.protocol.transfer import Codec, DecodeParams, PrefillParams
 from kvbaton.router import faults, legs, prefill_leg, pull
 from kvbaton.router.calls import Interrupt
@@ -55,7 +57,8 @@ class Handovers:
         self.fleet.links.worked(pair, began)
         if probing:
             await handover.prefill.reply()
-        handover.prefill.linger()
+        if not (request.name_export and pair.prefill.descriptor.exporter):  # else its reply is waited for
+            handover.prefill.linger()
         return handover
 
     async def _together(
@@ -96,7 +99,8 @@ class Handovers:
                 wait.fire()
 
         collector = f"{pair.decode.descriptor.boot_id}/{pair.decode.rank}"
-        body = legs.prefill_leg(request, PrefillParams(transfer_id, collector))
+        export_id = request.name_export(pair.prefill) if request.name_export and source.exporter else UNSET
+        body = legs.prefill_leg(request, PrefillParams(transfer_id, collector, export_id=export_id))
         prefill = PrefillLeg(
             self.fleet, self.upstream, pair.prefill, request, body, on_failure=prefill_failed
         )

@@ -1,18 +1,20 @@
 """What each engine is sent: the prefill leg, the decode leg, or the whole request."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import msgspec
 
-from kvbaton.protocol.transfer import DecodeParams, PrefillParams
+from kvbaton.protocol.transfer import DecodeParams, ExportParams, PrefillParams
 from kvbaton.router.body import Fields, field
+from kvbaton.router.placement import Worker
 
 COMPLETIONS_PATH = "/v1/completions"
 CHAT_PATH = "/v1/chat/completions"
 
 # All that says how much is generated, or how it is delivered. The rest may shape the prompt, so it stays.
 _CUT = frozenset({"max_tokens", "max_completion_tokens", "min_tokens", "stream", "stream_options"})
+_PROMPTS = ("prompt_embeds", "prompt")  # in the order in which vLLM numbers them
 
 # vLLM coerces "2" and "true", so these list the values that are safe to split, and any other runs whole.
 _SPLITTABLE: dict[str, tuple[object, ...]] = {
@@ -30,11 +32,31 @@ class Request:
     path: str
     fields: Fields
     headers: Mapping[str, str]  # those that go on to the engines
+    # Gives a new id for a file of the prompt's hidden states on a prefill worker. None if none is wanted.
+    name_export: Callable[[Worker], str] | None = None
 
 
 def prefill_leg(request: Request, params: PrefillParams) -> bytes:
     kept = {name: value for name, value in request.fields.items() if name not in _CUT}
     return msgspec.json.encode({**kept, "max_tokens": 1, "kv_transfer_params": params})
+
+
+def export_leg(request: Request, params: ExportParams) -> bytes:
+    """For the hidden states alone, of a request with one prompt."""
+    dropped = {*_CUT, *_SPLITTABLE, "echo"}.difference(_PROMPTS)
+    kept = {name: value for name, value in request.fields.items() if name not in dropped}
+    return msgspec.json.encode({**kept, "max_tokens": 1, "kv_transfer_params": params})
+
+
+def each_prompt(request: Request) -> Iterator[Request]:
+    """The request once for each of its prompts, with no other."""
+    if request.path != COMPLETIONS_PATH:
+        yield request
+        return
+    rest = {name: value for name, value in request.fields.items() if name not in _PROMPTS}
+    for name in _PROMPTS:
+        for prompt in _prompts(request.fields, name):
+            yield Request(request.path, {**rest, name: prompt}, request.headers)
 
 
 def decode_leg(request: Request, params: DecodeParams | Mapping[str, object]) -> bytes:
@@ -51,7 +73,7 @@ def unsplittable(request: Request) -> str | None:
     for name, safe in _SPLITTABLE.items():
         if field(fields, name) not in safe:
             return name
-    if request.path == COMPLETIONS_PATH and _several_prompts(fields):
+    if request.path == COMPLETIONS_PATH and len(_prompts(fields, "prompt")) > 1:
         return "prompt"
     if field(fields, "echo") not in (None, False) and not _echoes_only_text(request):
         return "echo"
@@ -62,11 +84,13 @@ def unsplittable(request: Request) -> str | None:
     return None
 
 
-def _several_prompts(fields: Fields) -> bool:
-    prompt = bytes(fields.get("prompt", b""))
-    if not prompt.startswith(b"[") or prompt[1:].lstrip()[:1].isdigit():
-        return False  # text, or the token ids of one prompt
-    return len(msgspec.json.decode(prompt, type=list[msgspec.Raw])) > 1
+def _prompts(fields: Fields, name: str) -> list[msgspec.Raw]:
+    value = bytes(fields.get(name, b"null"))
+    if value == b"null":
+        return []
+    if not value.startswith(b"[") or value[1:].lstrip()[:1].isdigit():
+        return [fields[name]]  # text, or the token ids of one prompt
+    return msgspec.json.decode(value, type=list[msgspec.Raw])
 
 
 def _echoes_only_text(request: Request) -> bool:

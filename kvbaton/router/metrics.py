@@ -11,7 +11,7 @@ from kvbaton.protocol.descriptor import Role
 from kvbaton.router.fleet import Fleet
 
 Outcome = Literal["served", "refused", "failed", "cancelled"]
-Stage = Literal["prefill", "transfer", "decode", "whole", "stream"]
+Stage = Literal["prefill", "transfer", "decode", "whole", "stream", "export"]
 Reason = Literal["unsplittable", "no_pair", "failed", "leg_refused"]
 Recovery = Literal["resumed", "restarted", "failed"]
 Cut = Literal["preemption", "interruption"]  # what ended an answer early

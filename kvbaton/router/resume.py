@@ -10,7 +10,7 @@ import logging
 import secrets
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import msgspec
@@ -20,6 +20,7 @@ from kvbaton.router import events, legs, part, rewrite
 from kvbaton.router.body import Fields, field, raw
 from kvbaton.router.dispatch import Dispatcher, Reply
 from kvbaton.router.errors import ApiError
+from kvbaton.router.exports import Exports
 from kvbaton.router.faults import described
 from kvbaton.router.metrics import Cut, Recovery
 from kvbaton.router.placement import Worker
@@ -53,9 +54,17 @@ class Generation:
         self._lost: list[str] = []  # a worker's id for each interruption that was no drain
         self._stuck: list[str] = []  # the latest of them, with no token between
         self._stalls = 0
+        self._exports = Exports(dispatcher, request)
 
     async def begin(self) -> Answer:
         """The whole answer, or a stream's first events. Until this returns, the request can start again."""
+        with closing(self._exports):
+            answer = await self._begin()
+            if answer.code == 200 and (params := await self._exports.params(self._first)):
+                return replace(answer, body=rewrite.with_params(answer.body, params))
+            return answer
+
+    async def _begin(self) -> Answer:
         await self._dispatch()
         while True:
             answer = self._reply.answer
@@ -204,6 +213,7 @@ class Generation:
         self._part = part.Part(self._stop_reason)
         if not self._steps:
             self._first, self._opening = self._reply, b""
+            self._exports.follow(self._reply.prefill)
         self._identity = rewrite.identity(self._opening)
 
     def _check_goes_on(self) -> None:
@@ -216,6 +226,8 @@ class Generation:
     def _asking(self) -> legs.Request:
         """An unstreamed request needs marks only to outlast preemptions, which could recur for ever."""
         request, members = self._request, self._dispatcher.fleet.members.values()
+        if not self._steps:  # with steps, prefill's prompt is no longer the client's
+            request = replace(request, name_export=self._exports.name)
         runs_whole = all(member.descriptor.runs_whole for member in members if member.descriptor)
         streams = field(request.fields, "stream") not in (None, False)
         if not (streams or self._steps) and (runs_whole or legs.unsplittable(request)):

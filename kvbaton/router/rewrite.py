@@ -49,6 +49,16 @@ def stream(chunk: bytes, prefill: Details) -> bytes:
     )
 
 
+def with_params(document: bytes, params: object) -> bytes:
+    """A completion, or a stream's first events, with these `kv_transfer_params` in it or in the first."""
+    if document.startswith(b"{"):
+        return msgspec.json.encode(split_object(document) | {_PARAMS: raw(params)})
+    texts = document.split(events.END)
+    first = next(index for index, text in enumerate(texts) if text.startswith(events.DATA + b"{"))
+    texts[first] = events.DATA + with_params(texts[first].removeprefix(events.DATA), params)
+    return events.END.join(texts)
+
+
 def identity(opening: bytes) -> Fields:
     """What all events of a stream share, and another engine would choose anew."""
     for text in opening.split(events.END):

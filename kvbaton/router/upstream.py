@@ -14,7 +14,7 @@ import aiohttp
 import msgspec
 
 from kvbaton.protocol import resume
-from kvbaton.protocol.routes import SECRET_HEADER, TRANSFERS_PATH, secret_proof
+from kvbaton.protocol.routes import EXPORTS_PATH, SECRET_HEADER, TRANSFERS_PATH, secret_proof
 from kvbaton.protocol.transfer import Receipt
 from kvbaton.router import events
 from kvbaton.router.calls import Call, Calls
@@ -156,15 +156,22 @@ class Upstream:
         """Free prefill's blocks from a task of its own, which no client waits for or can cancel."""
         if prefill.descriptor.compatibility.is_upstream:
             return  # only decode or a timeout frees those
-        task = asyncio.create_task(self._release(prefill, transfer_id))
+        self._delete(prefill, TRANSFERS_PATH + transfer_id, "a release; its lease will free the blocks")
+
+    def discard(self, prefill: Worker, export_id: str) -> None:
+        """In the same way, remove a file of hidden states that no client will be told of."""
+        self._delete(prefill, EXPORTS_PATH + export_id, f"a discard; it may leave the export {export_id}")
+
+    def _delete(self, prefill: Worker, path: str, what: str) -> None:
+        async def delete() -> None:
+            try:
+                await self.call("DELETE", prefill.url + path)
+            except WorkerError as error:
+                log.info("%s %s to %s", prefill.id, error, what)
+
+        task = asyncio.create_task(delete())
         self._releases.add(task)
         task.add_done_callback(self._releases.discard)
-
-    async def _release(self, prefill: Worker, transfer_id: str) -> None:
-        try:
-            await self.call("DELETE", prefill.url + TRANSFERS_PATH + transfer_id)
-        except WorkerError as error:
-            log.info("%s %s to a release; its lease will free the blocks", prefill.id, error)
 
 
 def _socket(address: aiohttp.AddrInfoType) -> socket.socket:

@@ -14,7 +14,7 @@ import msgspec
 from aiohttp import web
 
 from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility, Descriptor
-from kvbaton.protocol.routes import DESCRIPTOR_PATH, SECRET_HEADER, TRANSFERS_PATH, secret_proof
+from kvbaton.protocol.routes import DESCRIPTOR_PATH, EXPORTS_PATH, SECRET_HEADER, TRANSFERS_PATH, secret_proof
 from kvbaton.protocol.transfer import Receipt
 
 SECRET = b"the deployment's secret"
@@ -164,6 +164,7 @@ class FakeWorker:
         self.habit = answer
         self.calls = []
         self.released = []
+        self.discarded = []
         self.receipts = {}
         self.receipts_asked = 0
         self.receipt = Receipt(None, 530, 1000, 0.5, error_energy=1.0, signal_energy=10_000.0)
@@ -182,6 +183,7 @@ class FakeWorker:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get(DESCRIPTOR_PATH, self._describe)
         app.router.add_route("*", TRANSFERS_PATH + "{id}", self._transfer)
+        app.router.add_delete(EXPORTS_PATH + "{id}", self._discard)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
         self._site = web.TCPSite(self._runner, host, port, backlog=512)
@@ -264,6 +266,10 @@ class FakeWorker:
         await self._admit(request)
         receipt = self.receipts.get(transfer_id)
         return _encoded(receipt) if receipt else web.Response(status=404)
+
+    async def _discard(self, request):
+        await self._admit(request, lambda: self.discarded.append(request.match_info["id"]))
+        return web.Response(status=204)
 
     async def _admit(self, request, note=lambda: None):
         if request.headers.get(SECRET_HEADER) != secret_proof(self.secret):
