@@ -1,5 +1,6 @@
 """Every patch that kvbaton makes to vLLM, each with its reason."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -78,6 +79,10 @@ def prepare_server(state: Any) -> None:
     _resume_answers(state)
     if config.speculative_config and config.speculative_config.method == "extract_hidden_states":
         _await_exports(state.engine_client)
+    if config.lora_config:
+        _name_adapters_by_weights(state)
+    if config.model_config.is_multimodal_model:
+        _name_media_by_content()
 
 
 def _await_exports(engine: Any) -> None:
@@ -85,6 +90,32 @@ def _await_exports(engine: Any) -> None:
     from kvbaton.engine import exports
 
     engine.generate = functools.partial(exports.generate, engine.generate)
+
+
+def _name_adapters_by_weights(state: Any) -> None:
+    """vLLM keys KV by an adapter's name and path, which other weights can have later, or on the peer."""
+    from kvbaton.engine.adapters import Adapters
+
+    engine, core = state.engine_client, state.engine_client.engine_core
+    adapters = Adapters(state.openai_serving_models.lora_requests.values())
+    engine.add_lora = functools.partial(adapters.load, engine.add_lora)
+    core.add_request_async = functools.partial(adapters.submit, core.add_request_async)
+
+
+def _name_media_by_content() -> None:
+    """vLLM keys KV by a client's `uuid` where there is one, so two images can share it.
+
+    Nor need two engines agree on one image: with its caches off vLLM numbers them as they come, and otherwise
+    it mixes in the model's path.
+    """
+    from vllm.multimodal.processing.inputs import ProcessorInputs
+
+    hashes = ProcessorInputs.get_mm_hashes
+
+    def get_mm_hashes(inputs: Any, model_id: str, *args: Any, **kwargs: Any) -> Any:
+        return hashes(dataclasses.replace(inputs, mm_uuid_items=None), "", *args, **kwargs)
+
+    ProcessorInputs.get_mm_hashes = get_mm_hashes
 
 
 def watch_warm_up(worker_class: Any, check: Callable[[Any], None]) -> None:
