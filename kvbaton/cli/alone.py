@@ -84,7 +84,9 @@ def _run(spec: Spec, role: Role, seat: Seat, sockets: contextlib.ExitStack) -> N
         report.complain("warning", "workers ignore VLLM_API_KEY: only the router checks clients' keys")
 
     sizes = (workers.nodes, workers.tensor_parallel, workers.data_parallel, workers.expert_parallel)
-    terms = Terms(role, *sizes, workers.executor, port, seat.leader, workers.pipeline_parallel)
+    terms = Terms(
+        role, *sizes, workers.executor, port, seat.leader, workers.pipeline_parallel, spec.deterministic
+    )
     node = Node(
         seat.rank,
         terms,

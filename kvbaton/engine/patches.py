@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from kvbaton.engine import determinism
 from kvbaton.spec.group import CPU_RAY_VARIABLE
 
 
@@ -20,6 +21,20 @@ def apply() -> None:
     if os.environ.get(CPU_RAY_VARIABLE) == "1":
         # On Ray, vLLM takes the ranks of different nodes for neighbours that can share memory.
         _reduce_over_gloo()
+    if determinism.is_on():
+        _check_backends_once_loaded()
+
+
+def _check_backends_once_loaded() -> None:
+    """A connector is made only after the first forward pass, which batch invariance crashes on a CPU."""
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    def load_model(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        wrapper.worker.load_model(*args, **kwargs)
+        determinism.check(wrapper.worker.vllm_config)
+
+    # Every platform's worker stands in this wrapper, which passes on what it lacks.
+    WorkerWrapperBase.load_model = load_model
 
 
 def _read_queues_asleep() -> None:

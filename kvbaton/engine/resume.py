@@ -18,6 +18,7 @@ from vllm.exceptions import GenerationError, VLLMValidationError
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.outputs import LogprobsLists
 
+from kvbaton.engine import determinism
 from kvbaton.protocol.resume import FIELD, MARK, OBSTACLE, RECOMPUTED, STOPPED, Resume
 
 _MARK, _OBSTACLE = MARK.decode(), OBSTACLE.decode()
@@ -36,6 +37,9 @@ def obstacle(prompt: dict[str, Any], params: Any, config: Any) -> str | None:
         "the prompt's logprobs": params.prompt_logprobs is not None,
         "a grammar": params.structured_outputs is not None,
         "seeded sampling": params.seed is not None and params.temperature > 0,
+        # Prefill would compute the answer's tokens again, and the codec round them. Unseeded sampling has no
+        # numbers to keep.
+        "reproducible numbers to keep (`deterministic`)": determinism.is_on() and params.temperature == 0,
         # Not `repetition_penalty`, which treats prompt and answer alike.
         "`presence_penalty`": params.presence_penalty,
         "`frequency_penalty`": params.frequency_penalty,

@@ -122,6 +122,7 @@ def _args(owner: Owner, spec: Spec, role: Role, group: str, port: int) -> list[s
         *("--executor", workers.executor),
         *("--accelerator", str(spec.accelerator), "--transport", spec.kv_transfer.transport),
         *_connector_args(spec, role),
+        *(["--deterministic"] if spec.deterministic else []),
         *(_cache_args(spec) if role == "decode" else _states_args(spec)),
         *(("--interface", spec.network.interface) if spec.network.interface else ()),
         *("--host", f"$({POD_IP})", "--port", str(port), "--control-port", str(port + 1)),

@@ -22,6 +22,7 @@ NOTES = "kvbaton.io/notes"
 _SHARED: dict[str, Any] = {
     "model": True,
     "served_name": True,
+    "deterministic": True,
     "image_pull_secrets": True,
     "weights": True,
     "shared_memory": True,

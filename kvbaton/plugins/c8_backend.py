@@ -118,6 +118,11 @@ class C8Backend(AttentionBackend):  # type: ignore[misc]
     def get_name() -> str:
         return "CPU_ATTN"
 
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        """A long context is summed in parts, whose number depends on how many sequences the step has."""
+        return False
+
     @staticmethod
     def get_impl_cls() -> type[C8Impl]:
         return C8Impl

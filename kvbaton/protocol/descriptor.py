@@ -24,6 +24,7 @@ class Compatibility(msgspec.Struct, frozen=True):
     geometry: str  # the cache's planes, with their global head counts and widths
     settings: str  # a digest of what changes KV without changing the weights, such as rope scaling
     weights: str
+    deterministic: bool = False  # one that is not would spoil the other's numbers
 
     @property
     def is_upstream(self) -> bool:

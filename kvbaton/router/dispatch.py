@@ -114,6 +114,12 @@ class Dispatcher:
         if not self.splits:
             return await self._whole(attempts, "the router does not split")
         if name := legs.unsplittable(request):
+            if self.fleet.is_deterministic():
+                raise ApiError(
+                    400,
+                    f"One hand-over cannot serve this request's `{name}`, and a deterministic deployment "
+                    "runs none whole. Send one prompt and one choice at a time, without prompt logprobs.",
+                )
             return await self._whole(attempts, f"one hand-over cannot serve its `{name}`", "unsplittable")
         tally = _Tally()
         while (pair := self._place_pair(attempts)) and tally.allows(pair.prefill, pair.decode):
@@ -218,6 +224,8 @@ class Dispatcher:
 
     def _unable(self, attempts: _Attempts) -> str:
         """A sentence on the ready workers that cannot run a request whole, if there are any."""
+        if self.fleet.is_deterministic():
+            return " Deterministic workers serve only by hand-over, since running whole gives other numbers."
         lacks = {"decode": "cannot prefill", "prefill": "cannot decode"}
         unable = {w.descriptor.role: w for w in self._candidates(attempts) if not w.descriptor.runs_whole}
         said = " and ".join(f"{worker.id} {lacks[role]}" for role, worker in unable.items())
@@ -245,6 +253,8 @@ class Dispatcher:
     def _place_whole(self, workers: list[Worker], suspects: Sequence[str] = ()) -> Worker | None:
         if not self.splits:
             workers = [worker for worker in workers if worker.descriptor.role == "decode"]
+        elif self.fleet.is_deterministic():
+            return None  # not even on a worker that was started without it
         return place_whole(workers, suspects)
 
     def _failed(self, attempts: _Attempts, tally: _Tally, error: AttemptError, *had: Worker) -> None:

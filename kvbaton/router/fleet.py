@@ -76,6 +76,11 @@ class Fleet:
         member = self._member(worker)
         return member is not None and member.state == "ready"
 
+    def is_deterministic(self) -> bool:
+        """Whether any worker that is not held back was started so, even one that is down now."""
+        described = (member.descriptor for member in self.members.values() if not member.listing.hold)
+        return any(each and each.compatibility.deterministic for each in described)
+
     def reaches_all(self) -> bool:
         """Whether every worker that may take traffic does, so that no other router could do better."""
         return self.enrolled and all(m.health == "ready" or m.hold for m in self.members.values())
@@ -222,6 +227,10 @@ class Fleet:
         workers = self.snapshot()
         if len({worker.descriptor.role for worker in workers}) == 2 and place_pair(workers) is None:
             log.error("%s", self.why_no_pair())
+        elif len({worker.descriptor.compatibility.deterministic for worker in workers}) == 2:
+            log.warning(
+                "Only some workers are deterministic, and answers from the others are not reproducible"
+            )
 
     def _lose(self, member: Member, problem: str) -> None:
         if member.state == "ready":

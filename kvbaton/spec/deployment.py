@@ -199,6 +199,10 @@ _NOT_ASCEND = "(has(self.accelerator) && self.accelerator != 'ascend')"
 _PREFILL_TP, _DECODE_TP = "self.prefill.tensorParallel", "self.decode.tensorParallel"
 
 
+def _no_extras(role: Role) -> str:
+    return f"(!has(self.{role}.extraConnectors) || size(self.{role}.extraConnectors) == 0)"
+
+
 def _no_context_parallelism(path: str, args: Callable[["Spec"], tuple[str, ...]]) -> Rule:
     return Rule(
         f"{path} asks for context parallelism (--decode-context-parallel-size or "
@@ -224,6 +228,11 @@ class Spec(Section):
     decode: DecodeWorkers = Field(default=DecodeWorkers(), description="The engines that generate tokens.")
     kv_transfer: KvTransfer = Field(default=KvTransfer(), description="The hand-over between the two.")
     router: Router = Field(default=Router(), description="The OpenAI-compatible front door.")
+    deterministic: bool = Field(
+        default=False,
+        description="Whether a request's numbers are kept independent of all other requests, at some cost in "
+        "speed. It needs attention backends that declare batch invariance, which a CPU has not.",
+    )
     engine_args: EngineArgs = Field(default=(), description="vLLM flags for both roles.")
     env: Variables = Field(default=(), description="Environment variables for both roles.")
     resources: Resources = Field(
@@ -299,9 +308,7 @@ class Spec(Section):
             "hiddenStates are written by kvbaton's connector on prefill: "
             "they need kvTransfer.connector kvbaton and router.split always",
             f"!has(self.hiddenStates) || {_NOT_UPSTREAM} && self.router.split != 'never'",
-            lambda self: (
-                not self.hidden_states or (not self.kv_transfer.is_upstream and self.router.split != "never")
-            ),
+            lambda self: not self.hidden_states or self.always_hands_over,
         ),
         Rule(
             "hiddenStates cannot be gathered from several stages: remove prefill.pipelineParallel",
@@ -310,9 +317,22 @@ class Spec(Section):
         ),
         Rule(
             "a prompt that another connector loads has no hiddenStates: remove prefill.extraConnectors",
-            "!has(self.hiddenStates) || !has(self.prefill.extraConnectors) "
-            "|| size(self.prefill.extraConnectors) == 0",
+            f"!has(self.hiddenStates) || {_no_extras('prefill')}",
             lambda self: not self.hidden_states or not self.prefill.extra_connectors,
+        ),
+        Rule(
+            "deterministic serves every request by kvbaton's hand-over, and none whole: "
+            "it needs kvTransfer.connector kvbaton and router.split always",
+            f"!self.deterministic || {_NOT_UPSTREAM} && self.router.split != 'never'",
+            lambda self: not self.deterministic or self.always_hands_over,
+        ),
+        Rule(
+            "what another connector loads depends on earlier requests: "
+            "remove both roles' extraConnectors, or deterministic",
+            f"!self.deterministic || {_no_extras('prefill')} && {_no_extras('decode')}",
+            lambda self: (
+                not self.deterministic or not (self.prefill.extra_connectors or self.decode.extra_connectors)
+            ),
         ),
     )
 
@@ -342,6 +362,11 @@ class Spec(Section):
     def roles(self) -> tuple[Role, ...]:
         """Those that have engines."""
         return ("decode",) if self.router.split == "never" else ("prefill", "decode")
+
+    @property
+    def always_hands_over(self) -> bool:
+        """By kvbaton's own connector."""
+        return not self.kv_transfer.is_upstream and self.router.split != "never"
 
     @property
     def has_connector(self) -> bool:

@@ -9,6 +9,7 @@ from kvbaton.protocol.routes import DESCRIPTOR_PATH
 from kvbaton.spec.cache import UNREAD, Checkpoint, cache_env, cache_flags, model_to_load
 from kvbaton.spec.connector import connector_env, middleware, transfer_flags
 from kvbaton.spec.deployment import Spec, Workers
+from kvbaton.spec.determinism import determinism_env, determinism_flags
 from kvbaton.spec.devices import device_env, with_device_flags
 from kvbaton.spec.flags import flag_value, has_flag, is_switched_off
 from kvbaton.spec.group import ALONE, Place, RayNode, group_flags, ray_env, ray_node, roll_address
@@ -90,6 +91,7 @@ def launch(
         *cache_flags(spec, role, checkpoint),
         *with_device_flags(spec, role),
         *extraction_flags(spec, role),
+        *determinism_flags(spec, role),
     )
     defaults = device_env(spec) | _network_env(spec, workers, address, machine)
     env = {
@@ -97,6 +99,7 @@ def launch(
         **(_cpu_env(spec, role, machine) if _on_cpu(spec) else {}),
         **connector_env(spec, role, port),
         **cache_env(spec, role, checkpoint),
+        **determinism_env(spec),
         "VLLM_HOST_IP": address,
         "VLLM_NO_USAGE_STATS": "1",
         # The router checks clients' keys, and holds none for its workers.

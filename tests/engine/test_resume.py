@@ -61,3 +61,9 @@ def test_only_a_leg_in_a_fleet_that_cannot_always_prefill_refuses_one_token(leg)
     checked(one, kv_transfer_params={leg: True})
     with pytest.raises(VLLMValidationError, match="one token"):
         checked(one, runs_whole=False, kv_transfer_params={leg: True})
+
+
+def test_a_deterministic_worker_resumes_only_what_has_no_numbers_to_keep(monkeypatch):
+    monkeypatch.setenv("KVBATON_DETERMINISTIC", "1")
+    assert "`deterministic`" in first_mark(checked(sampling={"temperature": 0}))
+    assert first_mark(checked(sampling={"temperature": 1})) == ""

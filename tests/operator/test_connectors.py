@@ -32,6 +32,17 @@ def test_a_pair_serves_at_every_moment_of_the_way_there_and_back(replicas):
         assert (world.probes, world.condition("RolledOut")[1]) == (probes, "Complete")
 
 
+def test_a_pair_serves_at_every_moment_of_turning_deterministic():
+    def modes(role):
+        return {"--deterministic" in args(pod) for pod in world.serving(role)}
+
+    world = World(decode={"replicas": 3}).run(120).set(deterministic=True)
+    for _ in range(50):
+        world.run(TICK)
+        assert modes("prefill") & modes("decode")
+    assert modes("prefill") == modes("decode") == {True}
+
+
 @pytest.mark.parametrize(("accelerator", "restarts"), [("ascend", True), ("cuda", False)])
 def test_only_on_ascend_does_upstream_tie_prefill_to_decodes_size(accelerator, restarts):
     world = (

@@ -8,7 +8,7 @@ from kvbaton.errors import KvbatonError
 from kvbaton.spec.cache import Checkpoint, cache_dtype, check_cache
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.devices import with_device_flags
-from kvbaton.spec.flags import flag_value
+from kvbaton.spec.flags import flag_value, is_switched_off
 from kvbaton.spec.launch import Machine, launch
 
 LAPTOP = Machine(cores=8, ranks=2, native_bf16=True)
@@ -78,6 +78,14 @@ def test_a_roles_flags_follow_the_shared_ones_and_stay_with_that_role():
     fields = {"engineArgs": ["--seed", 1], "decode": {"engineArgs": ["--seed", 2]}}
     assert values(launched("decode", **fields), "--seed") == ["1", "2"]
     assert values(launched("prefill", **fields), "--seed") == ["1"]
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_deterministic_asks_both_roles_for_batch_invariance_and_keeps_only_prefills_prefix_cache(role):
+    plan = launched(role, deterministic=True, engineArgs=["--enable-prefix-caching"])
+    assert plan.env["VLLM_BATCH_INVARIANT"] == "1"
+    assert is_switched_off(plan.argv, "--enable-prefix-caching") == (role == "decode")
+    assert "VLLM_BATCH_INVARIANT" not in launched(role).env
 
 
 def test_a_users_middleware_joins_ours():

@@ -98,8 +98,15 @@ spec:
             - message: 'hiddenStates cannot be gathered from several stages: remove prefill.pipelineParallel'
               rule: '!has(self.hiddenStates) || self.prefill.pipelineParallel <= 1'
             - message: 'a prompt that another connector loads has no hiddenStates: remove prefill.extraConnectors'
-              rule: '!has(self.hiddenStates) || !has(self.prefill.extraConnectors) || size(self.prefill.extraConnectors)
-                == 0'
+              rule: '!has(self.hiddenStates) || (!has(self.prefill.extraConnectors) || size(self.prefill.extraConnectors)
+                == 0)'
+            - message: 'deterministic serves every request by kvbaton''s hand-over, and none whole: it needs kvTransfer.connector
+                kvbaton and router.split always'
+              rule: '!self.deterministic || self.kvTransfer.connector != ''upstream'' && self.router.split != ''never'''
+            - message: 'what another connector loads depends on earlier requests: remove both roles'' extraConnectors,
+                or deterministic'
+              rule: '!self.deterministic || (!has(self.prefill.extraConnectors) || size(self.prefill.extraConnectors)
+                == 0) && (!has(self.decode.extraConnectors) || size(self.decode.extraConnectors) == 0)'
             - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A2' ||
                 self.router.split == 'never' || self.prefill.nodes < 1 || self.prefill.tensorParallel * self.prefill.pipelineParallel
                 * self.prefill.dataParallel <= 8 * self.prefill.nodes
@@ -912,6 +919,11 @@ spec:
                     additionalProperties:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+              deterministic:
+                description: Whether a request's numbers are kept independent of all other requests, at some cost
+                  in speed. It needs attention backends that declare batch invariance, which a CPU has not.
+                type: boolean
+                default: false
               engineArgs:
                 description: vLLM flags for both roles.
                 type: array

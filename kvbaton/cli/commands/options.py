@@ -28,6 +28,10 @@ File = Annotated[
     Path | None,
     Option("--file", "-f", help="A ModelDeployment, in place of MODEL and the flags that it has fields for."),
 ]
+Deterministic = Annotated[
+    bool,
+    Option("--deterministic", help="Keep each request's numbers independent of the others. Not on a CPU."),
+]
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, metavar="PORT", help="The port to listen on; 0 picks one.")]
 # Whoever has set vLLM's variable expects the front door to be locked.

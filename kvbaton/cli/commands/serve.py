@@ -14,6 +14,7 @@ from kvbaton.cli.commands.options import (
     STATES_FOLDER_HELP,
     STATES_LAYERS_HELP,
     ApiKey,
+    Deterministic,
     File,
     Host,
     Port,
@@ -52,6 +53,7 @@ def serve(
     split: Annotated[Split | None, Option(help=SPLIT_HELP, show_default="always")] = None,
     hidden_states_layers: Annotated[str | None, Option(metavar="IDS", help=STATES_LAYERS_HELP)] = None,
     hidden_states_folder: Annotated[str | None, Option(metavar="FOLDER", help=STATES_FOLDER_HELP)] = None,
+    deterministic: Deterministic = False,
     api_key: ApiKey = None,
     host: Host = LOOPBACK,
     port: Port = 8000,
@@ -70,6 +72,7 @@ def serve(
         "kvTransfer.codec": codec,
         "kvTransfer.connector": connector,
         "router.split": split,
+        "deterministic": deterministic or None,
         **cache_fields(decode_kv_cache, decode_kv_scales),
         **states_fields(hidden_states_layers, hidden_states_folder),
     }

@@ -18,6 +18,7 @@ from kvbaton.cli.commands.options import (
     SPLIT_HELP,
     STATES_FOLDER_HELP,
     STATES_LAYERS_HELP,
+    Deterministic,
     File,
     Port,
     Words,
@@ -91,6 +92,7 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
         hidden_states_folder: Annotated[
             str | None, Option(metavar="FOLDER", help=STATES_FOLDER_HELP, hidden=role != "prefill")
         ] = None,
+        deterministic: Deterministic = False,
         host: Annotated[
             str, Option(help="The address to listen on. With 0.0.0.0, give --interface or set VLLM_HOST_IP.")
         ] = LOOPBACK,
@@ -143,6 +145,7 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
             "kvTransfer.transport": transport,
             "kvTransfer.connector": connector,
             "router.split": split,
+            "deterministic": deterministic or None,
             f"{peer_of(role)}.tensorParallel": peer_tp,
             f"{peer_of(role)}.pipelineParallel": peer_pp,
             f"{role}.extraConnectors": [*map(_parsed, extra_connector)] if extra_connector else None,

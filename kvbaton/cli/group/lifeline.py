@@ -43,6 +43,7 @@ class Terms(msgspec.Struct, frozen=True):
     port: int  # the ranks meet on the ports above it
     leader: str  # a stale DNS record can lead to another group, with the same sizes and the same secret
     pp: int = 1
+    deterministic: bool = False
 
 
 class Join(msgspec.Struct, tag=True):
