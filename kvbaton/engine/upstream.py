@@ -60,6 +60,8 @@ def describe(config: Any) -> Descriptor:
         geometry, endpoint, transport = dtype, "", _NONE
     elif name == ASCEND_PULL:
         geometry = f"{dtype}, from TP {extra['prefill']['tp_size']} to TP {extra['decode']['tp_size']}"
+        if stages := extra["prefill"].get("pp_size"):
+            geometry += f", from {stages} stages"
         endpoint, transport = "", "ascend"  # prefill's reply says where to read
     else:
         geometry = f"{dtype}, in blocks of {cache.block_size} tokens"

@@ -41,9 +41,15 @@ def test_on_ascend_both_roles_are_told_the_same_sizes():
         }
 
 
+def test_on_ascend_decode_is_told_of_prefills_stages():
+    config, _ = launched("decode", accelerator="ascend", kvTransfer=UPSTREAM, prefill={"pipelineParallel": 2})
+    assert config["kv_connector_extra_config"]["prefill"]["pp_size"] == 2
+
+
 @pytest.mark.parametrize(
     ("fields", "cure"),
     [
+        ({"accelerator": "ascend", "decode": {"pipelineParallel": 2}}, "on prefill only"),
         ({"accelerator": "ascend", "decode": {"tensorParallel": 2}}, "--peer-tp"),
         ({"engineArgs": ["--disable_log_stats"]}, "remove --disable-log-stats"),
         ({"port": 65533}, "lower --port"),
