@@ -19,8 +19,8 @@ import numpy as np
 import torch
 
 from kvbaton.decode_worker.claims import Claims
+from kvbaton.decode_worker.load import Load
 from kvbaton.decode_worker.rank import DecodeRank
-from kvbaton.decode_worker.receiver import Load
 from kvbaton.kernels.cpu import CpuKernels
 from kvbaton.kernels.wire import DTYPES, Blocks, Lines, Pages
 from kvbaton.kv_transfer.buffer import Slots
@@ -77,7 +77,7 @@ def our_source(pipe: Connection) -> None:
     """Offers the cache for each (id, tokens) that it is sent."""
     cache, blocks = make_cache("prefill")
     rank = PrefillRank(cache, HOST, "tcp", Slots(), Timing())
-    scheduler = Node(Leases(describe("prefill"), (rank.address,), Timing()), Sockets(HOST))
+    scheduler = Node(Leases(describe("prefill"), Grant("", (rank.address,)), Timing()), Sockets(HOST))
     rank.start()
     scheduler.start()
     pipe.send((scheduler.address, checksums(cache, blocks)))
@@ -88,7 +88,7 @@ def our_source(pipe: Connection) -> None:
                 sender.close(ending)
             leases.offer(transfer, PROMPT)
             leases.schedule(transfer)
-            sender.advance(transfer, Mark(blocks, tokens + 1, tokens + 1), time.monotonic())
+            sender.advance(transfer, Mark([blocks], tokens + 1, tokens + 1), time.monotonic())
         pipe.send(None)
 
 
@@ -111,7 +111,7 @@ def our_target(pipe: Connection) -> None:
         assert isinstance(answer, Grant), answer
         with rank.locked() as receiver:
             receiver.begin(
-                Load("", params, "decode", answer, blocks, 0, tokens, tokens + 1), time.monotonic()
+                Load("", params, "decode", answer, [blocks], 0, tokens, tokens + 1), time.monotonic()
             )
         failure = rank.endings.get().failure
         seconds = time.perf_counter() - began

@@ -23,6 +23,7 @@ from kvbaton.router.config import RouterConfig
 from kvbaton.router.server import serving
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.launch import launch
+from tests.forks import Fork, import_vllm
 
 MODEL = "tiny"  # the name that every engine serves
 SECRET = b"tests"
@@ -43,6 +44,11 @@ class Wanted:
     env: tuple[tuple[str, str], ...] = ()
     connector: str = "kvbaton"
     fields: str = "{}"  # further ones of the role's, as JSON
+    forked: bool = False  # starts in a third of the time, but not as a user's engine does
+
+    @property
+    def ranks(self):
+        return self.tp * json.loads(self.fields).get("pipelineParallel", 1)
 
 
 # Chunks end inside blocks and codec groups, and block sizes differ, so that neither can be leaned on.
@@ -113,6 +119,12 @@ class Engine:
             for flag in ("--kv-transfer-config", "--middleware"):
                 del argv[argv.index(flag) : argv.index(flag) + 2]
         env |= {routes.SECRET_VARIABLE: SECRET.decode(), "VLLM_SERVER_DEV_MODE": "1", **dict(wanted.env)}
+        if wanted.forked:
+            import_vllm(env)
+            log.write_bytes(b"")
+            self.process = Fork(argv, env, log)
+            until(lambda: os.getpgid(self.process.pid) == self.process.pid, "its process group")
+            return
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 argv, env=env, stdout=output, stderr=output, cwd=Path(__file__).parents[1], process_group=0
@@ -170,7 +182,7 @@ class Pool:
         for one, engine in list(self._engines.items()):
             if engine.process.poll() is not None:
                 self.stop(one)
-        while sum(one.tp for one in {*self._engines, *wanted}) > MAX_RANKS:
+        while sum(one.ranks for one in {*self._engines, *wanted}) > MAX_RANKS:
             self.stop(next(one for one in self._engines if one not in wanted))
         for one in wanted:
             self._engines[one] = self._engines.pop(one, None) or self._start(one)

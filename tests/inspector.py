@@ -23,7 +23,7 @@ class Inspector:
 
         def remember(step):
             for table in (*getattr(step, "marks", {}).values(), *getattr(step, "loads", ())):
-                self.watched_blocks = table.blocks.tolist()
+                self.watched_blocks = table.tables[0].tolist()
             bind(connector, step)
 
         connector.bind_connector_metadata = remember

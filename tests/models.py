@@ -18,6 +18,45 @@ _SMALL = {
 }
 _SIX = {**_SMALL, "num_attention_heads": 12, "num_key_value_heads": 6, "head_dim": 32}
 _EXPERTS = {"hidden_size": 128, "moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 2}
+_FOUR = {**_SMALL, "hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+# The widths are the only ones that vLLM's CPU kernel takes.
+_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+_DEEPSEEK = {
+    **{name: value for name, value in _FOUR.items() if name != "head_dim"},
+    **_LATENT,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "initializer_range": 0.08,
+    "tie_word_embeddings": False,
+    "first_k_dense_replace": 2,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+}
+WINDOW = 200  # no multiple of a block or a codec group
+_WINDOWS = {**_FOUR, "num_hidden_layers": 4, "sliding_window": WINDOW}
+_WINDOWS["layer_types"] = ["sliding_attention", "full_attention"] * 2
+_SHARED = {"num_kv_shared_layers": 2, "global_head_dim": 64, "hidden_size_per_layer_input": 0}
+_DELTA = {
+    **_FOUR,
+    "initializer_range": 0.06,
+    "tie_word_embeddings": False,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "mlp_only_layers": [0, 1, 2],
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+}
 
 # Name: (seed, model type, config).
 TINY = {
@@ -27,6 +66,10 @@ TINY = {
     "dense": (3, "gpt2", {**_SMALL, "hidden_size": 128, "num_attention_heads": 4}),
     "experts": (5, "qwen3_moe", {**_SIX, **_EXPERTS}),
     "sliding": (4, "mistral", {**_SIX, "sliding_window": 256}),
+    "mla": (6, "deepseek_v3", _DEEPSEEK),
+    "windows": (7, "gemma3_text", {**_WINDOWS, "query_pre_attn_scalar": 32}),
+    "shared": (8, "gemma4_text", {**_WINDOWS, **_SHARED}),
+    "delta": (9, "qwen3_next", _DELTA),  # vLLM's CPU build runs it only in bf16
 }
 
 
@@ -40,6 +83,9 @@ def make(name, folder):
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(kind, **config)
         )
+        for label, weight in model.named_parameters():
+            if label.endswith("A_log"):  # or the state would forget all but its last few tokens
+                weight.data.uniform_(-6, -3)
         model.save_pretrained(folder)
         transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
     return str(folder)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-import numpy as np
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorTransferResults
 from vllm.v1.request import RequestStatus
 
 from kvbaton.decode_worker.claims import Claims, Outcome
+from kvbaton.decode_worker.load import Load
 from kvbaton.decode_worker.rank import DecodeRank
-from kvbaton.decode_worker.receiver import Load
 from kvbaton.decode_worker.room import Demand, Room
+from kvbaton.engine import tables
 from kvbaton.engine.connector import Connector, RankHandshake
 from kvbaton.engine.identity import prompt_of
 from kvbaton.engine.versions import heed_connector
@@ -45,7 +45,9 @@ class DecodeConnector(Connector):
     # The scheduler's half.
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, RankHandshake]) -> None:
-        self._claims = self._start_scheduler(Claims, metadata)
+        self._claims = self._start_scheduler(
+            lambda own, grant, timing: Claims(own, grant.ranks, timing), metadata
+        )
         # By request id, until the hand-over has ended.
         self._open: dict[str, DecodeParams] = {}
         self._invalid: dict[str, Refusal] = {}
@@ -88,6 +90,8 @@ class DecodeConnector(Connector):
             if answer is None:
                 return None, False
             self._cached_tokens[request_id] = num_computed_tokens
+            if isinstance(answer, Grant) and (missing := missing + 1 - answer.tail) <= 0:
+                return 0, False
             if isinstance(answer, Grant):
                 return (missing, True) if self._has_room(request, num_computed_tokens) else (None, False)
         # vLLM has one way to refuse a request that has no blocks yet: a load that fails.
@@ -97,16 +101,17 @@ class DecodeConnector(Connector):
         manager, config = self._kv_cache_manager, self._vllm_config
         if self._room is None:
             admitted = (
-                _demand(other, len(manager.get_blocks(other.request_id).blocks[0]))
+                _demand(other, tables.held(self._groups, manager.get_blocks(other.request_id)))
                 for other in self._admitted.values()
             )
             free, seats = manager.block_pool.get_num_free_blocks(), config.scheduler_config.max_num_seqs
-            self._room = Room(admitted, free, config.cache_config.block_size, seats)
+            self._room = Room(admitted, free, self._groups, seats)
         if self._room.closed:
             return False
         # A cached block that nobody is using counts as free, so a hit on it takes room too.
-        hits = manager.get_computed_blocks(request)[0].blocks[0] if cached_tokens else ()
-        return self._room.admit(_demand(request, sum(block.ref_cnt > 0 for block in hits)))
+        hits = manager.get_computed_blocks(request)[0].blocks if cached_tokens else ()
+        shared = sum(block.ref_cnt > 0 and not block.is_null for some in hits for block in some)
+        return self._room.admit(_demand(request, shared))
 
     def _refuse_to_prefill(self, request_id: str) -> None:
         """One such step would spoil its whole batch, be it for a stray request or a preempted one."""
@@ -133,9 +138,14 @@ class DecodeConnector(Connector):
             if isinstance(answer, Refusal):
                 self._step.refused[request_id] = answer
                 return
-            table, stop = np.array(blocks.get_block_ids()[0], dtype=np.int64), start + num_external_tokens
-            load = Load(request_id, params, boot, answer, table, start, stop, request.num_prompt_tokens)
-            self._step.loads.append(load)
+            stop = start + num_external_tokens
+            tables.keep_from_prefix_cache(self._kv_cache_manager, self._groups, request_id, start, stop)
+            own = tables.tables_of(self._groups, blocks.get_block_ids(), stop)
+            computed = stop if self._is_recurrent else request.num_prompt_tokens
+            with_draft = answer.draft == self._grant.draft
+            self._step.loads.append(
+                Load(request_id, params, boot, answer, own, start, stop, computed, with_draft)
+            )
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         """All of them, or vLLM might zero blocks while a rank unpacks into them."""

@@ -7,7 +7,8 @@ from queue import SimpleQueue
 
 import torch
 
-from kvbaton.decode_worker.receiver import Ending, Load, Read, Receiver
+from kvbaton.decode_worker.load import Load
+from kvbaton.decode_worker.receiver import Ending, Read, Receiver
 from kvbaton.kernels.wire import Fence
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
@@ -22,7 +23,9 @@ class DecodeRank(Rank[Receiver]):
     """`endings` gets each load once, after the last write to its blocks. Only this thread writes them."""
 
     def __init__(self, cache: Cache, host: str, transport: str, slots: Slots, timing: Timing) -> None:
-        receiver = Receiver(cache.shard, cache.pages[0].block_size, slots, timing, cache.scales)
+        receiver = Receiver(
+            cache.shard, [pages.block_size for pages in cache.pages], slots, timing, cache.scales
+        )
         super().__init__(receiver, cache, slots, host, transport)
         self.endings: SimpleQueue[Ending] = SimpleQueue()
         self._due: list[tuple[Future[str | None], Read]] = []  # to start once their peers have answered
@@ -51,7 +54,7 @@ class DecodeRank(Rank[Receiver]):
                 self._ended.append(ending)
                 continue
             self._fences.pop(ending.request_id, None)
-            self.cache.kernels.unpack(ending.zeros, ending.blocks, torch.empty(0, dtype=torch.uint8))
+            self.cache.unpack(ending.zeros, ending.tables, torch.empty(0, dtype=torch.uint8))
             self.endings.put(ending)
         if landed:
             self._moved = time.monotonic()
@@ -104,6 +107,6 @@ class DecodeRank(Rank[Receiver]):
             wanted = receiver.landed(read, succeeded, time.monotonic())
         if wanted:
             self.flush()
-            self.cache.kernels.unpack(read.runs, read.transfer.load.blocks, self.buffer.slots[read.slot])
+            self.cache.unpack(read.runs, read.transfer.load.tables, self.buffer.slots[read.slot])
         with self.locked() as receiver:
             receiver.free(read)

@@ -1,18 +1,20 @@
 """Decode's rank end: which frame to read next, and when a request's blocks are whole."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from kvbaton.kernels.wire import Blocks, Run, Scales
+from kvbaton.decode_worker.load import Load, unfilled
+from kvbaton.kernels.wire import Run, Scales
 from kvbaton.kv_transfer import codec
 from kvbaton.kv_transfer.buffer import Slots
+from kvbaton.kv_transfer.groups import Tables
 from kvbaton.kv_transfer.machine import Endings, Machine, Peer, Timing
 from kvbaton.kv_transfer.plan import plan
 from kvbaton.kv_transfer.planes import Shard
 from kvbaton.kv_transfer.scales import state
 from kvbaton.protocol.messages import (
+    UNWANTED,
     AskScales,
     Commit,
     Committed,
@@ -21,7 +23,6 @@ from kvbaton.protocol.messages import (
     Format,
     Frame,
     GiveScales,
-    Grant,
     Message,
     Pending,
     Piece,
@@ -30,21 +31,7 @@ from kvbaton.protocol.messages import (
     Report,
     Sealed,
 )
-from kvbaton.protocol.transfer import STALLED, UNREADABLE, DecodeParams, Receipt
-
-
-@dataclass(frozen=True)
-class Load:
-    """The scheduler's order to every rank: fill tokens [start, stop) of `blocks`."""
-
-    request_id: str
-    params: DecodeParams
-    decode_boot: str
-    grant: Grant
-    blocks: Blocks
-    start: int
-    stop: int
-    prompt_tokens: int
+from kvbaton.protocol.transfer import STALLED, UNREADABLE, Receipt
 
 
 @dataclass
@@ -91,17 +78,23 @@ class Ending:
     request_id: str
     failure: str | None
     zeros: list[Run]
-    blocks: Blocks
+    tables: Tables
 
 
 class Receiver(Machine):
     def __init__(
-        self, shard: Shard, block_size: int, slots: Slots, timing: Timing, scales: Scales | None = None
+        self,
+        shard: Shard,
+        block_sizes: Sequence[int],
+        slots: Slots,
+        timing: Timing,
+        scales: Scales | None = None,
     ) -> None:
+        """`block_sizes` are those of the planes that the shard holds."""
         super().__init__(timing)
-        self._scales = state(shard, scales)
+        self._scales = {with_draft: state(shard, scales, with_draft) for with_draft in (False, True)}
         self._shard = shard
-        self._block_size = block_size
+        self._block_sizes = block_sizes
         self._slots = slots
         self._free = list(range(slots.count))
         self._transfers: dict[str, _Transfer] = {}
@@ -112,20 +105,25 @@ class Receiver(Machine):
 
     def begin(self, load: Load, now: float) -> None:
         shard, params = self._shard, load.params
-        dtypes = tuple(plane.dtype for plane in shard.planes)
-        wanted = Format(params.codec, dtypes, load.prompt_tokens, self._scales.digest)
+        shared = sum(load.with_draft or not plane.draft for plane in shard.planes)
+        dtypes = tuple(shard.planes[i].dtype if i in shard.held else UNWANTED for i in range(shared))
+        wanted = Format(
+            params.codec, dtypes, load.prompt_tokens, self._scales[load.with_draft].digest, load.stop
+        )
+        stages = [min(end, shared) for end in load.grant.stages or (shared,)]
         sources: dict[Peer, _Source] = {}
         transfer = self._transfers[params.transfer_id] = _Transfer(load, wanted, sources, now, now)
         if wanted.scales and wanted.codec == "none":
             self._end(transfer, "decode's cache is int8, so codec none cannot fill it bit for bit: use c8")
             return
-        for rank, pieces in plan(shard, len(load.grant.ranks), load.start, load.stop).items():
+        for rank, pieces in plan(shard, len(load.grant.ranks), load.start, load.stop, stages).items():
             peer, size = load.grant.ranks[rank], self._slots.size
             sources[peer] = _Source({piece.plane: piece for piece in pieces}, _rows(pieces), now)
             fetch = Fetch(
-                params.transfer_id, load.decode_boot, shard.rank, pieces, wanted, size, params.measure
+                params.transfer_id, load.decode_boot, shard.place, pieces, wanted, size, params.measure
             )
             self.send(peer, fetch)
+        self._commit_if_whole(transfer)  # a stage may need nothing
 
     def cancel(self, refusal: Refusal) -> None:
         if transfer := self._transfers.get(refusal.transfer):
@@ -133,7 +131,7 @@ class Receiver(Machine):
 
     def refuse(self, request_id: str, refusal: Refusal) -> None:
         """End a load that was refused before it began."""
-        self._ended.append(Ending(request_id, refusal.reason, [], np.empty(0, dtype=np.int64)))
+        self._ended.append(Ending(request_id, refusal.reason, [], ()))
         self._receipts.record(refusal.transfer, Receipt(refusal.reason))
 
     def next_read(self, now: float) -> Read | None:
@@ -168,7 +166,7 @@ class Receiver(Machine):
             self._end(transfer, f"Mooncake {UNREADABLE} from {read.frame.segment}")
             return False
         # The bytes are in our own slot now, so prefill can refill its slot while we unpack.
-        self.send(read.peer, Credit(read.frame.transfer, self._shard.rank, read.frame.index))
+        self.send(read.peer, Credit(read.frame.transfer, self._shard.place, read.frame.index))
         # Transfers take turns at a prefill rank, so one that waits behind others has not stalled.
         for other in self._transfers.values():
             if (source := other.sources.get(read.peer)) and source.missing:
@@ -213,8 +211,9 @@ class Receiver(Machine):
                 heard = min((one.heard for one in transfer.sources.values() if one.missing), default=now)
                 transfer.started, transfer.active = max(transfer.started, heard), max(transfer.active, heard)
             case AskScales() if source:
-                for part in self._scales.parts:
-                    self.send(peer, GiveScales(message.transfer, self._scales.digest, part))
+                scales = self._scales[transfer.load.with_draft]
+                for part in scales.parts:
+                    self.send(peer, GiveScales(message.transfer, scales.digest, part))
             case Sealed() if source:
                 source.sealed = message
                 self._commit_if_whole(transfer)
@@ -242,7 +241,7 @@ class Receiver(Machine):
         if not transfer.committing and all(s.sealed and not s.missing for s in transfer.sources.values()):
             transfer.committing = True
             params = transfer.load.params
-            self.send(params.endpoint, Commit(params.transfer_id, self._shard.rank, self._shard.ranks))
+            self.send(params.endpoint, Commit(params.transfer_id, self._shard.place, self._shard.places))
 
     def _end(self, transfer: _Transfer, failure: str | None) -> None:
         load, name = transfer.load, transfer.load.params.transfer_id
@@ -251,11 +250,8 @@ class Receiver(Machine):
         if failure:
             for peer in (*transfer.sources, load.params.endpoint):
                 self.send(peer, Release(name, failure))
-        # A failed load may have unpacked a revoked slot's bytes. Attention multiplies the rows that it masks
-        # by zero, so a NaN left among them would spoil the block's next owner.
-        first = load.start if failure else load.stop
-        zeros = codec.zero_runs(self._shard, first, -(-load.stop // self._block_size) * self._block_size)
-        self._ended.append(Ending(load.request_id, failure, zeros, load.blocks))
+        zeros = unfilled(self._shard, self._block_sizes, load, failed=bool(failure))
+        self._ended.append(Ending(load.request_id, failure, zeros, load.tables))
         seals = [source.sealed for source in transfer.sources.values() if source.sealed]
         receipt = Receipt(
             failure,

@@ -4,8 +4,10 @@ vLLM cannot preempt a load, counts none against `max_num_seqs`, and lets loads t
 it, arriving KV would evict the streams that are running.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from kvbaton.kv_transfer.groups import Group
 
 # Most requests state no limit, so to keep room for whole answers would leave most of the cache empty.
 HEADROOM_TOKENS = 512
@@ -19,17 +21,20 @@ class Demand:
     more: int  # the most that it may still generate
     held: int  # blocks that it has, or shares with a request that has them
 
-    def blocks(self, block_size: int) -> int:
+    def blocks(self, groups: Sequence[Group]) -> int:
         """The free blocks to keep for it."""
-        return max(0, -(-(self.tokens + min(self.more, HEADROOM_TOKENS)) // block_size) - self.held)
+        tokens = self.tokens + min(self.more, HEADROOM_TOKENS)
+        return max(0, sum(group.blocks(tokens) for group in groups) - self.held)
 
 
 class Room:
     """For one pass of the scheduler over its queue. `admitted` are the requests that run or load."""
 
-    def __init__(self, admitted: Iterable[Demand], free_blocks: int, block_size: int, seats: int) -> None:
-        kept = [demand.blocks(block_size) for demand in admitted]
-        self._block_size = block_size
+    def __init__(
+        self, admitted: Iterable[Demand], free_blocks: int, groups: Sequence[Group], seats: int
+    ) -> None:
+        kept = [demand.blocks(groups) for demand in admitted]
+        self._groups = groups
         self._blocks = free_blocks - sum(kept)
         self._seats = seats - len(kept)
         self._empty = not kept
@@ -38,7 +43,7 @@ class Room:
 
     def admit(self, demand: Demand) -> bool:
         """A request alone is always admitted, since waiting would free nothing."""
-        self._blocks -= demand.blocks(self._block_size)
+        self._blocks -= demand.blocks(self._groups)
         self._seats -= 1
         self.closed = not self._empty and (self._blocks < 0 or self._seats < 0)
         self._empty = False

@@ -23,6 +23,7 @@ from kvbaton.engine import discovery, identity, patches, versions
 from kvbaton.engine.platforms import platform_of
 from kvbaton.engine.reports import scheduler_address
 from kvbaton.engine.roll import call_roll
+from kvbaton.kernels.wire import DTYPES
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
 from kvbaton.kv_transfer.node import M, Node
@@ -30,6 +31,7 @@ from kvbaton.kv_transfer.planes import geometry
 from kvbaton.kv_transfer.rank import Cache, Rank
 from kvbaton.kv_transfer.sockets import Sockets
 from kvbaton.protocol.descriptor import Descriptor, Role
+from kvbaton.protocol.messages import Grant
 
 
 @dataclass
@@ -39,6 +41,8 @@ class RankHandshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     transport: str
     kernels: str
     dtype: str
+    stages: tuple[int, ...]
+    draft: str  # the geometry of a drafter's planes, if it has any
 
 
 class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -49,6 +53,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         self._platform = platform_of(vllm_config, self.worker_role)
         discovery.check_supported(self._platform, kv_cache_config)
+        self._groups = versions.cache_groups(kv_cache_config, vllm_config.num_speculative_tokens)
+        self._is_recurrent = any(group.states for group in self._groups)
         self._node: Node[Any] | None = None
         self._handshake: RankHandshake | None = None
 
@@ -66,19 +72,39 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         transport = self._kv_transfer_config.get_from_extra_config("transport", "auto")
         self._node = rank = self._make_rank(cache, get_ip(), transport, Slots(), Timing())
         rank.start()
-        dtype = str(cache.pages[0].view.dtype).removeprefix("torch.")
+        own, drafts = (
+            [plane for plane in cache.shard.planes if plane.draft == draft] for draft in (False, True)
+        )
+        first = next((plane for plane in own if not plane.rows), own[0])
         self._handshake = RankHandshake(
-            rank.address, geometry(cache.shard.planes), rank.transport.name, cache.kernels.name, dtype
+            rank.address,
+            geometry(own),
+            rank.transport.name,
+            cache.kernels.name,
+            str(DTYPES[first.dtype]).removeprefix("torch."),
+            cache.shard.stages,
+            geometry(drafts) if drafts else "",
         )
 
     def get_handshake_metadata(self) -> RankHandshake | None:
         return self._handshake
 
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankHandshake]) -> None:
+        """Keyed by stage and rank."""
+        self.set_xfer_handshake_metadata(dict(enumerate(metadata[key] for key in sorted(metadata))))
+
     def _start_scheduler(
-        self, make: Callable[[Descriptor, tuple[str, ...], Timing], M], handshakes: dict[int, RankHandshake]
+        self, make: Callable[[Descriptor, Grant, Timing], M], handshakes: dict[int, RankHandshake]
     ) -> Node[M]:
         config, first = self._vllm_config, handshakes[0]
-        ranks = tuple(handshakes[rank].address for rank in range(len(handshakes)))
+        # On decode too, which learns from it how its own cache lies.
+        self._grant = Grant(
+            "",
+            tuple(handshakes[rank].address for rank in range(len(handshakes))),
+            first.stages,
+            first.draft and identity.drafter(config, first.draft),
+            max(1, versions.draft_lookahead(config)),
+        )
         # vLLM resets `data_parallel_rank` where the ranks of a dense model need not keep step.
         copy = config.parallel_config.data_parallel_index
         sockets = Sockets(get_ip(), None if copy else scheduler_address(self._kv_transfer_config.engine_id))
@@ -90,7 +116,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             endpoints=(sockets.address,),
             runs_whole=self._platform.runs_whole,
             node=socket.gethostname(),
-            tensor_parallel=len(ranks),
+            tensor_parallel=config.parallel_config.tensor_parallel_size,
             transport=first.transport,
             kernels=first.kernels,
             dtype=first.dtype,
@@ -98,6 +124,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             max_model_len=config.model_config.max_model_len,
             vocab_size=vocab_size,
             max_logprobs=vocab_size if limit < 0 else limit,
+            cuts_prompt=self.worker_role == "prefill" and self._is_recurrent,
         )
         if roll := self._kv_transfer_config.get_from_extra_config("roll", None):
             whole = call_roll(roll["address"], copy, roll["ranks"], descriptor)
@@ -105,7 +132,9 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             # is a claimant of its own, with its own share of the slots.
             boot_id = (whole if self.worker_role == "prefill" else descriptor).boot_id
             descriptor = msgspec.structs.replace(whole, boot_id=boot_id)
-        self._node = node = Node(make(descriptor, ranks, Timing()), sockets, patches.doze_while_waiting())
+        self._node = node = Node(
+            make(descriptor, self._grant, Timing()), sockets, patches.doze_while_waiting()
+        )
         node.start()
         return node
 

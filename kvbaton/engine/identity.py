@@ -8,7 +8,7 @@ from typing import Any
 import huggingface_hub
 import torch
 
-from kvbaton.engine.versions import prompt_tokens
+from kvbaton.engine.versions import draft_lookahead, prompt_tokens
 from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility
 from kvbaton.protocol.messages import Prompt
 from kvbaton.spec.cache import ADDED_SCALES
@@ -22,12 +22,23 @@ _SAMPLES, _SAMPLE_BYTES = 512, 4096
 
 def compatibility(config: Any, geometry: str, protocol: int | str = PROTOCOL_VERSION) -> Compatibility:
     model = config.model_config
-    if config.load_config.load_format == "dummy":
-        weights = "dummy"
-    else:
-        files = _weight_files(model.model, model.revision, config.load_config.download_dir)
-        weights = sample_weights(files) if files else f"{model.model}@{model.revision}"
+    weights = _weights(model, config.load_config)
     return Compatibility(protocol, model.served_model_name, geometry, settings_of(model), weights)
+
+
+def drafter(config: Any, geometry: str) -> str:
+    """All that a drafter's KV depends on, beside the model's. `geometry` is that of its planes."""
+    speculation = config.speculative_config
+    model = speculation.draft_model_config
+    weights = _weights(model, config.load_config)
+    return _digest([speculation.method, draft_lookahead(config), geometry, settings_of(model), weights])
+
+
+def _weights(model: Any, load: Any) -> str:
+    if load.load_format == "dummy":
+        return "dummy"
+    files = _weight_files(model.model, model.revision, load.download_dir)
+    return sample_weights(files) if files else f"{model.model}@{model.revision}"
 
 
 def weights_folder(config: Any) -> Path | None:

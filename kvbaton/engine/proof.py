@@ -11,7 +11,7 @@ import torch
 
 from kvbaton.errors import KvbatonError
 from kvbaton.kernels.reference import as_lines, quantize
-from kvbaton.kernels.wire import DTYPES, GROUP, Blocks, Encoding, Run
+from kvbaton.kernels.wire import DTYPES, GROUP, INT8, Blocks, Encoding, Run
 from kvbaton.kv_transfer import codec
 from kvbaton.kv_transfer.rank import Cache
 
@@ -21,35 +21,39 @@ Write = Callable[[str, Sequence[torch.Tensor], torch.Tensor], bool]
 
 def prove_layout(cache: Cache, write: Write, model_dtype: torch.dtype) -> None:
     """For start-up only, as it overwrites two blocks and leaves them zero."""
-    planes, block_size, device = cache.shard.planes, cache.pages[0].block_size, cache.pages[0].view.device
+    shard, device = cache.shard, cache.pages[0].view.device
     # Apart and out of order, so that a wrong block stride shows too.
     blocks = np.unique([1, len(cache.pages[0].view) - 1])[::-1].copy()
-    tokens = len(blocks) * block_size
-    slots = torch.from_numpy(blocks[:, None] * block_size + np.arange(block_size)).flatten().to(device)
     generator = torch.Generator().manual_seed(0)
-    for layer, indices in groupby(range(len(planes)), lambda index: planes[index].layer):
-        markers = {index: _markers(cache, index, tokens, model_dtype, generator) for index in indices}
+    nothing = torch.empty(0, dtype=torch.uint8, device=device)
+    for layer, group in groupby(shard.held, lambda index: shard.planes[index].layer):
+        indices = list(group)
+        if shard.planes[indices[0]].rows:
+            continue  # a state is written only by the whole layer
+        size = cache.pages[indices[0] - shard.held.start].block_size
+        slots = torch.from_numpy(blocks[:, None] * size + np.arange(size)).flatten().to(device)
+        markers = {index: _markers(cache, index, len(slots), model_dtype, generator) for index in indices}
         if not write(layer, [written.to(device) for written, _ in markers.values()], slots):
             continue
         for index, (_, stored) in markers.items():
             if not _holds(cache, index, blocks, stored):
                 raise KvbatonError(
-                    f"the layout of {planes[index].name} in {layer} is not the one that kvbaton "
+                    f"the layout of {shard.planes[index].name} in {layer} is not the one that kvbaton "
                     "expects: what vLLM wrote did not read back; use the vLLM version that kvbaton pins"
                 )
-    nothing = torch.empty(0, dtype=torch.uint8, device=device)
-    cache.kernels.fence().synchronize()
-    cache.kernels.unpack(codec.zero_runs(cache.shard, 0, tokens), blocks, nothing)
+        cache.kernels.unpack([codec.zero_run(shard, i, 0, len(slots)) for i in indices], blocks, nothing)
 
 
 def _markers(
     cache: Cache, index: int, tokens: int, model_dtype: torch.dtype, generator: torch.Generator
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Rows to write, as [token, head, channel], and what the cache should then hold."""
-    plane, inverse = cache.shard.planes[index], cache.scales.inverses[index] if cache.scales else None
+    plane = cache.shard.planes[index]
+    inverse = cache.scales.inverses[index - cache.shard.held.start] if cache.scales else None
     shape = (tokens, len(cache.shard.heads(index)), plane.width)
-    # They span nearly all of int8, and none is clipped.
-    steps = torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-120, 120, generator=generator)
+    # They span nearly all of int8, and none is clipped. Bytes that may be fp8 keep to its ordinary values.
+    span = (16, 110) if plane.exact and plane.dtype == INT8 else (-120, 120)
+    steps = torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(*span, generator=generator)
     if inverse is None:
         rows = steps.to(DTYPES[plane.dtype])
         return rows, rows
@@ -59,8 +63,9 @@ def _markers(
 
 def _holds(cache: Cache, index: int, blocks: Blocks, rows: torch.Tensor) -> bool:
     plane, (tokens, heads, _) = cache.shard.planes[index], rows.shape
-    wire = torch.zeros(rows.nbytes, dtype=torch.uint8, device=cache.pages[index].view.device)
+    wire = torch.zeros(rows.nbytes, dtype=torch.uint8, device=cache.pages[0].view.device)
     cache.kernels.fence().synchronize()
-    cache.kernels.pack([Run(index, 0, heads, 0, tokens, Encoding.RAW, 0, 0, plane.dtype, 0)], blocks, wire)
+    run = Run(index - cache.shard.held.start, 0, heads, 0, tokens, Encoding.RAW, 0, 0, plane.dtype, 0)
+    cache.kernels.pack([run], blocks, wire)
     expected = torch.cat([as_lines(group, plane.lines).flatten() for group in torch.split(rows, GROUP)])
     return torch.equal(wire.cpu().view(rows.dtype), expected)

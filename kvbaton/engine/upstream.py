@@ -75,6 +75,7 @@ def describe(config: Any) -> Descriptor:
         runs_whole=name != ASCEND_PULL or role == "prefill",
         node=socket.gethostname(),
         tensor_parallel=config.parallel_config.tensor_parallel_size,
+        cuts_prompt=role == "prefill" and config.model_config.is_hybrid,
         transport=transport,
         kernels="none",
         dtype=dtype,

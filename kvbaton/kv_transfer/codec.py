@@ -7,6 +7,7 @@ depend on batching, chunking, TP sizes or how much of the prompt it already had.
 from collections.abc import Iterable
 
 from kvbaton.kernels.wire import GROUP, INT8, Encoding, Run, run_bytes
+from kvbaton.kv_transfer.groups import window_start
 from kvbaton.kv_transfer.planes import Plane, Shard
 from kvbaton.protocol.messages import Format, Piece
 
@@ -15,35 +16,38 @@ SINK_TOKENS = 4
 # Below this, a group's scales would cost most of what its int8 rows save.
 SMALLEST_GROUP = 16
 _ALIGNMENT = 64
+_EVERY_ROW = 2**62
 
 
 def runs(shard: Shard, pieces: Iterable[Piece], wanted: Format, offset: int = 0) -> tuple[list[Run], int]:
     """The runs that carry `pieces`, laid out from `offset`, and the offset at which they end."""
-    first, last = _quantized(wanted)
     found = []
     for piece in pieces:
         plane, held = shard.planes[piece.plane], shard.heads(piece.plane)
         head, dtype = piece.head - held.start, wanted.dtypes[piece.plane]
+        own, (first, last) = piece.plane - shard.held.start, _quantized(plane, wanted)
         for start, stop, encoding in _stretches(plane, piece, dtype, first, last):
             if start < stop:
-                run = Run(piece.plane, head, piece.heads, start, stop, encoding, first, last, dtype, offset)
+                run = Run(own, head, piece.heads, start, stop, encoding, first, last, dtype, offset)
                 found.append(run)
                 offset += -(-run_bytes(run, plane.lines, plane.width) // _ALIGNMENT) * _ALIGNMENT
     return found, offset
 
 
-def zero_runs(shard: Shard, start: int, stop: int) -> list[Run]:
-    """Runs that clear tokens [start, stop) of every plane."""
-    return [
-        Run(index, 0, len(shard.heads(index)), start, stop, Encoding.ZERO, 0, 0, plane.dtype, 0)
-        for index, plane in enumerate(shard.planes)
-        if start < stop
-    ]
+def zero_run(shard: Shard, plane: int, start: int, stop: int) -> Run:
+    """The run that clears rows [start, stop) of a plane."""
+    heads, dtype = len(shard.heads(plane)), shard.planes[plane].dtype
+    return Run(plane - shard.held.start, 0, heads, start, stop, Encoding.ZERO, 0, 0, dtype, 0)
 
 
-def sendable(ready: int, prompt_tokens: int) -> int:
-    """How many of the `ready` tokens may leave: a group waits until all that its scales cover is there."""
-    return prompt_tokens if ready >= prompt_tokens else ready - ready % GROUP
+def sendable(plane: Plane, ready: int, prompt_tokens: int) -> int:
+    """The row below which a plane may leave, once `ready` tokens are computed.
+
+    A group waits until all that its scales cover is there. A window and a state wait for the prompt's end.
+    """
+    if ready >= prompt_tokens:
+        return _EVERY_ROW
+    return 0 if plane.window or plane.rows else ready - ready % GROUP
 
 
 def _stretches(
@@ -58,7 +62,9 @@ def _stretches(
     )
 
 
-def _quantized(wanted: Format) -> tuple[int, int]:
+def _quantized(plane: Plane, wanted: Format) -> tuple[int, int]:
+    # Prefill may have given back the start of a group that a window cuts, so no scale can cover it.
+    first = max(SINK_TOKENS, -(-window_start(plane.window, wanted.stop) // GROUP) * GROUP)
     tail = wanted.prompt_tokens % GROUP
     last = wanted.prompt_tokens - (tail if tail < SMALLEST_GROUP else 0)
-    return (SINK_TOKENS, last) if wanted.codec == "c8" and last else (0, 0)
+    return (first, last) if wanted.codec == "c8" and first < last else (0, 0)

@@ -1,20 +1,36 @@
 """The reshard plan: which prefill rank sends which heads to a decode rank."""
 
-from kvbaton.kv_transfer.planes import Shard, heads_of_rank
+from collections.abc import Sequence
+
+from kvbaton.kv_transfer.planes import Shard, heads_of_rank, planes_of_stage
 from kvbaton.protocol.messages import Piece
 
 
-def plan(shard: Shard, prefill_ranks: int, start: int, stop: int) -> dict[int, tuple[Piece, ...]]:
-    """By prefill rank, the pieces that give `shard` tokens [start, stop) of each of its heads once."""
+def plan(
+    shard: Shard, prefill_ranks: int, start: int, stop: int, stages: Sequence[int] = ()
+) -> dict[int, tuple[Piece, ...]]:
+    """By prefill rank, the pieces that take `shard` from token `start` to token `stop`, each head once.
+
+    Prefill's ranks are numbered stage by stage, and `stages` is as in `Shard`. Planes past its last stage
+    are left out.
+    """
+    stages = stages or (len(shard.planes),)
+    ranks = prefill_ranks // len(stages)
     pieces: dict[int, list[Piece]] = {}
-    for index, plane in enumerate(shard.planes):
-        wanted = shard.heads(index)
-        copies = max(1, prefill_ranks // plane.heads)
-        # Copies share the work by long stretches of planes, which keeps each one's frames large.
-        copy = (index * copies // len(shard.planes) + shard.rank) % copies
-        for source in range(copy, prefill_ranks, copies):
-            held = heads_of_rank(plane.heads, source, prefill_ranks)
-            both = range(max(wanted.start, held.start), min(wanted.stop, held.stop))
-            if both:
-                pieces.setdefault(source, []).append(Piece(index, both.start, len(both), start, stop))
+    for stage in range(len(stages)):
+        offered = planes_of_stage(stages, stage)
+        for index in _both(offered, shard.held):
+            plane = shard.planes[index]
+            wanted, rows = shard.heads(index), plane.span(start, stop)
+            copies = max(1, ranks // plane.heads)
+            # Copies share the work by long stretches of planes, which keeps each one's frames large.
+            copy = ((index - offered.start) * copies // len(offered) + shard.rank) % copies
+            for source in range(copy, ranks, copies):
+                if rows and (heads := _both(wanted, heads_of_rank(plane.heads, source, ranks))):
+                    piece = Piece(index, heads.start, len(heads), rows.start, rows.stop)
+                    pieces.setdefault(stage * ranks + source, []).append(piece)
     return {source: tuple(found) for source, found in pieces.items()}
+
+
+def _both(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))

@@ -1,12 +1,13 @@
 """What a rank of either role has: its cache's kernels, a unified buffer and a transport."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from kvbaton.kernels.wire import Kernels, Pages, Scales
+from kvbaton.kernels.wire import Blocks, Kernels, Pages, Run, Scales
 from kvbaton.kv_transfer.buffer import Slots
+from kvbaton.kv_transfer.groups import Tables
 from kvbaton.kv_transfer.node import M, Node
 from kvbaton.kv_transfer.planes import Shard
 from kvbaton.kv_transfer.sockets import Sockets
@@ -17,12 +18,27 @@ POLL_SECONDS = 0.001  # neither Mooncake nor a device has a way to wake us
 
 @dataclass(frozen=True)
 class Cache:
-    """One rank's cache. `pages` holds the memory of each of the shard's planes."""
+    """One rank's cache. `pages` holds the memory of each plane that the shard holds."""
 
     shard: Shard
     pages: Sequence[Pages]
     kernels: Kernels
     scales: Scales | None = None  # of its static planes, if it has any
+
+    def by_table(self, runs: Sequence[Run], tables: Tables) -> Iterator[tuple[list[Run], Blocks]]:
+        """As the kernels take them: the runs of each cache group, with that group's block table."""
+        planes, first = self.shard.planes, self.shard.held.start
+        groups: dict[int, list[Run]] = {}
+        for run in runs:
+            groups.setdefault(planes[first + run.plane].group, []).append(run)
+        return ((some, tables[group]) for group, some in groups.items())
+
+    def pack(self, runs: Sequence[Run], tables: Tables, wire: torch.Tensor, scales: Scales | None) -> bool:
+        return all(self.kernels.pack(*some, wire, scales) for some in self.by_table(runs, tables))
+
+    def unpack(self, runs: Sequence[Run], tables: Tables, wire: torch.Tensor) -> None:
+        for some in self.by_table(runs, tables):
+            self.kernels.unpack(*some, wire)
 
 
 class Rank(Node[M]):

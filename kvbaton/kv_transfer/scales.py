@@ -24,11 +24,11 @@ class Statement:
     parts: tuple[tuple[Inverse, ...], ...] = ()
 
 
-def state(shard: Shard, scales: Scales | None) -> Statement:
+def state(shard: Shard, scales: Scales | None, with_draft: bool = False) -> Statement:
     inverses = [
         Inverse(index, shard.heads(index).start, FLOATS.index(inverse.dtype), _bytes(inverse))
-        for index, inverse in enumerate(scales.inverses if scales else ())
-        if inverse is not None
+        for index, inverse in (zip(shard.held, scales.inverses, strict=True) if scales else ())
+        if inverse is not None and (with_draft or not shard.planes[index].draft)
     ]
     if not inverses:
         return Statement()
@@ -59,7 +59,7 @@ class ScaleBook:
         if len(self._entries) > self.LIMIT:
             del self._entries[next(iter(self._entries))]
         if entry.scales is None and self._is_whole(entry.inverses, wanted.dtypes):
-            entry.scales = Scales(tuple(map(entry.inverses.get, range(len(self._shard.planes)))))
+            entry.scales = Scales(tuple(map(entry.inverses.get, self._shard.held)))
         return entry.scales
 
     def take_turn_to_ask(self, digest: str, now: float, interval: float) -> bool:
@@ -76,8 +76,9 @@ class ScaleBook:
             entry.inverses |= {inverse.plane: self._placed(inverse) for inverse in inverses}
 
     def _is_whole(self, inverses: Mapping[int, torch.Tensor], dtypes: Sequence[int]) -> bool:
-        planes = enumerate(zip(self._shard.planes, dtypes, strict=True))
-        return all(index in inverses for index, (plane, dtype) in planes if dtype == INT8 and not plane.exact)
+        planes = enumerate(zip(self._shard.planes, dtypes, strict=False))
+        static = (index for index, (plane, dtype) in planes if dtype == INT8 and not plane.exact)
+        return all(index in inverses for index in static)
 
     def _placed(self, inverse: Inverse) -> torch.Tensor:
         """Over this rank's heads. Those that the decode rank lacks are never packed for it, and stay 0."""

@@ -17,7 +17,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from kvbaton.calibration import scales
 from kvbaton.engine.identity import weights_folder
-from kvbaton.engine.platforms.base import other_kind, partial_attention
+from kvbaton.engine.versions import FULL, SLIDING, kind_of
 from kvbaton.errors import KvbatonError
 from kvbaton.kernels.attention import MULTIPLE, Batch, C8Attention
 from kvbaton.kv_transfer.planes import heads_of_rank
@@ -142,7 +142,7 @@ class C8Backend(AttentionBackend):  # type: ignore[misc]
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
         """vLLM's `--kv-cache-dtype` has no plain int8, so this is where the cache gets its dtype."""
-        if kind := other_kind(spec) or partial_attention(spec):
+        if (kind := SLIDING if getattr(spec, "sliding_window", None) else kind_of(spec)) != FULL:
             _refuse(kind)
         if spec.head_size_v != spec.head_size:
             _refuse(f"keys of {spec.head_size} channels with values of {spec.head_size_v}")

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-import numpy as np
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorTransferResults
 from vllm.v1.request import RequestStatus
 
+from kvbaton.engine import tables, versions
 from kvbaton.engine.connector import Connector, RankHandshake
 from kvbaton.engine.identity import prompt_of
 from kvbaton.kv_transfer.buffer import Slots
@@ -43,6 +43,7 @@ class PrefillConnector(Connector):
         self._leases = self._start_scheduler(Leases, metadata)
         self._running: dict[str, tuple[str, Any]] = {}  # (transfer, request) by request id
         self._held: dict[str, str] = {}  # request id by transfer
+        self._pinned: dict[str, list[Any]] = {}  # by transfer: the blocks of its windows and states
 
     def on_new_request(self, request: Any) -> None:
         if not (request.kv_transfer_params or {}).get("do_remote_decode"):
@@ -54,9 +55,22 @@ class PrefillConnector(Connector):
             return
         prompt = prompt_of(request)
         with self._leases.locked() as leases:
-            blocks = -(-request.num_prompt_tokens // leases.descriptor.block_size)
-            if leases.offer(params.transfer_id, prompt, params.collector, blocks):
-                self._running[request.request_id] = (params.transfer_id, request)
+            blocks = sum(group.blocks(request.num_prompt_tokens) for group in self._groups)
+            if not leases.offer(params.transfer_id, prompt, params.collector, blocks):
+                return
+            self._running[request.request_id] = (params.transfer_id, request)
+            if self._is_recurrent and not self._cut(request):
+                leases.revoke(params.transfer_id, "the prompt ends in an image, where no state can be taken")
+
+    def _cut(self, request: Any) -> bool:
+        """A state cannot go back, so the request must end at the token from which decode goes on."""
+        stop = request.num_prompt_tokens - self._grant.tail
+        if any(item.mm_position.offset + item.mm_position.length > stop for item in request.mm_features):
+            return False
+        if stop > 0:  # or decode asks for nothing
+            versions.cut_prompt(request, stop, self._kv_cache_config, self._vllm_config)
+        request.max_tokens = 1
+        return True
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         """None passes the request over, and those behind it go first."""
@@ -76,15 +90,32 @@ class PrefillConnector(Connector):
             for request_id, tokens in scheduler_output.num_scheduled_tokens.items():
                 transfer, request = self._running.get(request_id, ("", None))
                 if leases.schedule(transfer):
-                    step.marks[transfer] = self._mark(request, tokens)
+                    step.marks[transfer] = mark = self._mark(request, tokens)
+                    if mark.ready == mark.prompt_tokens and not self._pin(transfer, request):
+                        del step.marks[transfer]
+                        leases.revoke(transfer, "prefill no longer has the start of the prompt's window")
             step.closed = leases.take_closed()
+        for end in step.closed:
+            self._kv_cache_manager.block_pool.free_blocks(self._pinned.pop(end.transfer, ()))
         step.freed = {self._held.pop(end.transfer) for end in step.closed if end.transfer in self._held}
         return step
 
     def _mark(self, request: Any, scheduled_tokens: int) -> Mark:
-        (blocks,) = self._kv_cache_manager.get_block_ids(request.request_id)
         ready = min(request.num_computed_tokens + scheduled_tokens, request.num_prompt_tokens)
-        return Mark(np.array(blocks, dtype=np.int64), request.num_prompt_tokens, ready)
+        own = tables.tables_of(self._groups, self._kv_cache_manager.get_block_ids(request.request_id), ready)
+        return Mark(own, request.num_prompt_tokens, ready)
+
+    def _pin(self, transfer: str, request: Any) -> bool:
+        """Decode goes on from before the prompt's end, and needs blocks that vLLM gives back there."""
+        stop = request.num_prompt_tokens - (0 if self._is_recurrent else self._grant.tail)
+        if transfer in self._pinned or stop <= 0:
+            return True
+        blocks = tables.passing(self._groups, self._kv_cache_manager.get_blocks(request.request_id), stop)
+        if any(block.is_null for block in blocks):
+            return False
+        self._kv_cache_manager.block_pool.touch(blocks)
+        self._pinned[transfer] = blocks
+        return True
 
     def _finish(self, request: Any) -> bool:
         if request.request_id not in self._running:
@@ -108,6 +139,8 @@ class PrefillConnector(Connector):
         self._freed: set[str] = set()
         # With micro-batches, a layer's hook fires when only a part of the step's rows are written.
         self._layers = Layers(() if self._vllm_config.parallel_config.use_ubatching else cache.shard.planes)
+        self._own_planes = frozenset(i for i in cache.shard.held if not cache.shard.planes[i].draft)
+        self._unsaved: dict[str, Mark] = {}
         return self._rank
 
     def bind_connector_metadata(self, connector_metadata: PrefillStep) -> None:
@@ -118,6 +151,7 @@ class PrefillConnector(Connector):
         # Nothing is ready yet, but from now on the rank can tell decode that it is computing.
         self._rank.advance(connector_metadata.marks, frozenset())
         self._layers.begin(len(connector_metadata.marks), time.monotonic())
+        self._unsaved = connector_metadata.marks
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
         """In a captured graph this is never called, and a chunk leaves when its step ends."""
@@ -125,8 +159,12 @@ class PrefillConnector(Connector):
             self._rank.advance(self._get_connector_metadata().marks, planes)
 
     def wait_for_save(self) -> None:
+        self._unsaved = {}
         self._rank.advance(self._get_connector_metadata().marks)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        # With a drafter, the first runner puts `wait_for_save` off, and on all but the last stage omits it.
+        unsaved, self._unsaved = self._unsaved, {}
+        self._rank.advance(unsaved, self._own_planes)
         freed, self._freed = self._freed, set()
         return KVConnectorTransferResults(finished_sending=freed)

@@ -1,7 +1,7 @@
 """Which planes of the running step to report as written, and when."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from kvbaton.kv_transfer.planes import Plane
 
@@ -13,10 +13,12 @@ _SECONDS_PER_FRAME = 0.005
 class Layers:
     """For the engine's thread."""
 
-    def __init__(self, planes: Iterable[Plane]) -> None:
+    def __init__(self, planes: Sequence[Plane]) -> None:
         self._planes: dict[str, list[int]] = {}
         for index, plane in enumerate(planes):
-            self._planes.setdefault(plane.layer, []).append(index)
+            # A drafter may pass through a layer several times, and a state's hook may precede its write.
+            if not (plane.draft or plane.rows):
+                self._planes.setdefault(plane.layer, []).append(index)
         self._unreported: set[int] = set()
         self._interval = self._reported = math.inf
 

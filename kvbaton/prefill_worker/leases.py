@@ -8,6 +8,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from kvbaton.kv_transfer.machine import Endings, Machine, Peer, Timing
 from kvbaton.protocol.descriptor import Descriptor, difference
 from kvbaton.protocol.messages import (
@@ -38,10 +40,11 @@ class _Offer:
 
 
 class Leases(Machine):
-    def __init__(self, descriptor: Descriptor, ranks: tuple[str, ...], timing: Timing) -> None:
+    def __init__(self, descriptor: Descriptor, grant: Grant, timing: Timing) -> None:
+        """`grant` is the answer to every good claim, but for its transfer."""
         super().__init__(timing)
         self.descriptor = descriptor
-        self._ranks = ranks
+        self._grant = grant
         self._offers: dict[str, _Offer] = {}
         self._endings = Endings[Committed | Refusal]()
         self._closed: list[Committed | Refusal] = []
@@ -82,7 +85,7 @@ class Leases(Machine):
         if offer and not offer.scheduled:
             offer.scheduled = True
             if offer.claimant:
-                self.send(offer.claimant[1], Grant(transfer, self._ranks))
+                self.send(offer.claimant[1], replace(self._grant, transfer=transfer))
         return offer is not None
 
     def hold(self, transfer: str, now: float) -> bool:
@@ -125,7 +128,7 @@ class Leases(Machine):
 
     def report(self, transfer: str) -> Report:
         figures = {**self.counts, "transfers_open": len(self._offers)}
-        return Report(transfer, dict(figures), descriptor=self.descriptor, ranks=self._ranks)
+        return Report(transfer, dict(figures), descriptor=self.descriptor, ranks=self._grant.ranks)
 
     def _claim(self, peer: Peer, claim: Claim, now: float) -> Message:
         transfer = claim.transfer
@@ -145,7 +148,7 @@ class Leases(Machine):
             return Refusal(transfer, "another decode worker has claimed the transfer")
         offer.claimant = (claim.decode_boot, peer)
         offer.renewed = now
-        return Grant(transfer, self._ranks) if offer.scheduled else Pending(transfer, seen=True)
+        return replace(self._grant, transfer=transfer) if offer.scheduled else Pending(transfer, seen=True)
 
     def _commit(self, commit: Commit) -> Message:
         transfer = commit.transfer

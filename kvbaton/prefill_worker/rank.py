@@ -48,12 +48,14 @@ class PrefillRank(Rank[Sender]):
         if pack is None:
             return POLL_SECONDS if self._steps else TICK_SECONDS
         runs, wire = pack.cut.runs, self.buffer.slots[pack.slot]
-        kernels, energies = self.cache.kernels, (0.0, 0.0)
-        finite = kernels.pack(runs, pack.blocks, wire, pack.scales)
+        cache, energies = self.cache, (0.0, 0.0)
+        finite = cache.pack(runs, pack.tables, wire, pack.scales)
         if finite and pack.fetch.measure:
-            energies = squared_error(self.cache.pages, runs, pack.blocks, wire, pack.scales)
+            for some, blocks in cache.by_table(runs, pack.tables):
+                error, signal = squared_error(cache.pages, some, blocks, wire, pack.scales)
+                energies = (energies[0] + error, energies[1] + signal)
         with self.locked() as sender:
-            sender.counts["clipped_values"] = kernels.clipped
+            sender.counts["clipped_values"] = cache.kernels.clipped
             if finite:
                 sender.announce(pack, self.transport.segment, wire.data_ptr(), energies)
             else:

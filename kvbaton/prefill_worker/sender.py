@@ -4,18 +4,21 @@ from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, field
 
-from kvbaton.kernels.wire import DTYPES, INT8, Blocks, Scales
+from kvbaton.kernels.wire import DTYPES, INT8, Scales
 from kvbaton.kv_transfer import codec
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.frames import Cut, cut
+from kvbaton.kv_transfer.groups import Tables
 from kvbaton.kv_transfer.machine import Machine, Peer, Timing
 from kvbaton.kv_transfer.planes import Shard
 from kvbaton.kv_transfer.scales import ScaleBook
 from kvbaton.protocol.messages import (
+    UNWANTED,
     AskScales,
     Committed,
     Credit,
     Fetch,
+    Format,
     Frame,
     GiveScales,
     Message,
@@ -37,7 +40,7 @@ _QUICK_SECONDS, _SLOW_SECONDS = 0.1, 0.4
 class Mark:
     """The ready mark of one request: after its step, every plane holds its first `ready` tokens."""
 
-    blocks: Blocks
+    tables: Tables
     prompt_tokens: int
     ready: int
 
@@ -74,7 +77,7 @@ class Pack:
     index: int
     slot: int
     cut: Cut
-    blocks: Blocks
+    tables: Tables
     scales: Scales | None
 
 
@@ -93,13 +96,10 @@ class Sender(Machine):
 
     def advance(self, transfer: str, mark: Mark, now: float, planes: Set[int] | None = None) -> None:
         """The mark's step has run, or so far has written only `planes`."""
-        rows, earlier = codec.sendable(mark.ready, mark.prompt_tokens), self._marks.get(transfer)
-        if planes is None:
-            sendable = [rows] * len(self._shard.planes)
-        else:
-            sendable = list(earlier.sendable) if earlier else [0] * len(self._shard.planes)
-            for plane in planes:
-                sendable[plane] = rows
+        earlier, every = self._marks.get(transfer), self._shard.planes
+        sendable = list(earlier.sendable) if earlier else [0] * len(every)
+        for index in self._shard.held if planes is None else planes:
+            sendable[index] = codec.sendable(every[index], mark.ready, mark.prompt_tokens)
         self._marks[transfer] = _Progress(mark, sendable, now)
 
     def close(self, ending: Committed | Refusal) -> None:
@@ -195,25 +195,39 @@ class Sender(Machine):
             progress = self._marks.get(transfer)
             if progress is None or stream.unread or now - progress.time > self.timing.max_age:
                 continue
-            if min(progress.sendable) < progress.mark.prompt_tokens:
+            if any(progress.sendable[piece.plane] < piece.stop for piece in stream.unsent):
                 self.send(stream.peer, Pending(transfer, seen=True))
 
     def _fault(self, fetch: Fetch) -> str | None:
         planes, wanted = self._shard.planes, fetch.format
-        if len(wanted.dtypes) != len(planes) or not set(wanted.dtypes) <= set(range(len(DTYPES))):
+        if len(wanted.dtypes) > len(planes) or not set(wanted.dtypes) <= {UNWANTED, *range(len(DTYPES))}:
             return "decode asked for dtypes that prefill cannot give"
-        for plane, dtype in zip(planes, wanted.dtypes, strict=True):
-            if (dtype == INT8) != (plane.dtype == INT8) and (plane.exact or not wanted.scales):
+        for plane, dtype in zip(planes, wanted.dtypes, strict=False):
+            if (
+                dtype != UNWANTED
+                and (dtype == INT8) != (plane.dtype == INT8)
+                and (plane.exact or not wanted.scales)
+            ):
                 return (
                     f"{plane.name} in {plane.layer} is {DTYPES[plane.dtype]} on prefill and {DTYPES[dtype]} "
                     "on decode, and must travel as it is: give both roles the same --kv-cache-dtype"
                 )
         for piece in fetch.pieces:
-            held = self._shard.heads(piece.plane) if 0 <= piece.plane < len(planes) else range(0)
+            has_dtype = 0 <= piece.plane < len(wanted.dtypes) and wanted.dtypes[piece.plane] != UNWANTED
+            held = self._shard.heads(piece.plane) if has_dtype else range(0)
             heads = held.start <= piece.head < piece.head + piece.heads <= held.stop
-            if not (heads and 0 <= piece.start < piece.stop <= wanted.prompt_tokens):
-                return f"prefill rank {self._shard.rank} does not hold {piece}"
+            if not (heads and self._has_rows(piece, wanted)):
+                return f"prefill rank {self._shard.place} does not hold {piece}"
         return None
+
+    def _has_rows(self, piece: Piece, wanted: Format) -> bool:
+        plane = self._shard.planes[piece.plane]
+        return (
+            plane.span(0, wanted.stop).start
+            <= piece.start
+            < piece.stop
+            <= (plane.rows or wanted.prompt_tokens)
+        )
 
     def _has_scales(self, stream: _Stream, now: float) -> bool:
         """Whether it has all that it needs. If not, ask, and ask again in case a message is lost."""
@@ -241,7 +255,7 @@ class Sender(Machine):
             return None
         if not stream.unread:
             stream.active = now
-        pack = Pack(fetch, stream.frames, self._free.pop(), frame, mark.blocks, stream.scales)
+        pack = Pack(fetch, stream.frames, self._free.pop(), frame, mark.tables, stream.scales)
         stream.unsent, stream.unread[pack.index] = frame.rest, (pack.slot, now)
         stream.frames += 1
         return pack

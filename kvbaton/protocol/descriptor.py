@@ -48,6 +48,7 @@ class Descriptor(msgspec.Struct, frozen=True):
     max_model_len: int
     vocab_size: int
     max_logprobs: int = 20
+    cuts_prompt: bool = False  # it stops a hand-over's prompt short, so its own token there means nothing
     revision: str = ""
     draining: bool = False  # it finishes what it has, and is to be sent no more
     exporter: str = ""  # the control address of the rank that writes hidden states, if there is one

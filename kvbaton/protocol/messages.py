@@ -34,7 +34,7 @@ class Prompt(msgspec.Struct, frozen=True):
 
 
 class Piece(NamedTuple):
-    """Tokens [start, stop) of some heads of one plane: the logical address of KV."""
+    """Rows [start, stop) of some heads of one plane: the logical address of KV."""
 
     plane: int
     head: int  # the first, counted over all ranks
@@ -43,13 +43,17 @@ class Piece(NamedTuple):
     stop: int
 
 
+UNWANTED = -1  # a plane of another pipeline stage
+
+
 class Format(msgspec.Struct, frozen=True):
     """How the receiver wants its rows."""
 
     codec: Codec
-    dtypes: tuple[int, ...]  # per plane
-    prompt_tokens: int
+    dtypes: tuple[int, ...]  # per plane that both engines have: an index into `wire.DTYPES`, or `UNWANTED`
+    prompt_tokens: int  # those that prefill computes
     scales: str = ""  # a digest of the static scales of its int8 planes
+    stop: int = 0  # the first token that decode computes, from which windows reach back
 
 
 class Inverse(NamedTuple):
@@ -79,7 +83,12 @@ class Pending(_Message, frozen=True):
 
 
 class Grant(_Message, frozen=True):
-    ranks: tuple[str, ...]  # their control addresses
+    """How prefill's cache lies, and how much of it is on offer."""
+
+    ranks: tuple[str, ...]  # their control addresses, stage by stage
+    stages: tuple[int, ...] = ()  # as in `Shard`
+    draft: str = ""  # a digest of its drafter, whose planes travel only if decode has the same
+    tail: int = 1  # the prompt's last tokens, which decode computes itself
 
 
 class Refusal(_Message, frozen=True):
@@ -94,7 +103,7 @@ class Release(_Message, frozen=True):
 
 class Fetch(_Message, frozen=True):
     decode_boot: str
-    rank: int
+    rank: int  # here and below, counted over all stages
     pieces: tuple[Piece, ...]
     format: Format
     frame_bytes: int  # the most that the receiver's slots hold

@@ -15,10 +15,12 @@ from kvbaton.protocol.descriptor import difference
 from kvbaton.protocol.probe import ProbeResult
 from kvbaton.protocol.transfer import Receipt
 from kvbaton.router import body, legs, rewrite
+from kvbaton.router.errors import WorkerError
 from kvbaton.router.faults import AttemptError, LegRefusedError
 from kvbaton.router.handover import Handover, Handovers
 from kvbaton.router.member import Member
 from kvbaton.router.placement import Pair
+from kvbaton.router.upstream import Answer
 
 PROMPT_TOKENS = 330  # two whole codec groups and part of a third
 TOP_LOGPROBS = 20  # the most that vLLM gives by default
@@ -85,11 +87,14 @@ async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeR
         async with asyncio.timeout(_DEADLINE_SECONDS):
             with ExitStack() as scope:
                 done = await handovers.attempt(Pair(source, target), request, scope, probing=True)
-    except (AttemptError, LegRefusedError) as error:
+                own = done.prefill.answer
+                if ours.cuts_prompt:
+                    own = await handovers.upstream.generate(source, request, legs.whole(request), scope)
+    except (AttemptError, LegRefusedError, WorkerError) as error:
         return replace(result, reason=str(error))
     except TimeoutError:
         return replace(result, reason=f"the hand-over did not end within {_DEADLINE_SECONDS} s")
-    result = replace(result, logprob_gap=_logprob_gap(done))
+    result = replace(result, logprob_gap=_logprob_gap(own, done.decode))
     if upstream:
         result = _with_usage(result, done)
     else:
@@ -111,11 +116,11 @@ def _request(tokens: list[int], logprobs: int) -> legs.Request:
     return legs.Request(legs.COMPLETIONS_PATH, encoded, {"content-type": "application/json"})
 
 
-def _logprob_gap(done: Handover) -> float | None:
+def _logprob_gap(*answers: Answer | None) -> float | None:
     try:
         prefill, decode = (
             msgspec.json.decode(answer.body)["choices"][0]["logprobs"]["top_logprobs"][0]
-            for answer in (done.prefill.answer, done.decode)
+            for answer in answers
             if answer
         )
         return logprob_gap(prefill, decode)

@@ -84,12 +84,6 @@ def test_what_would_be_computed_wrongly_is_refused_by_layer(
         start(attention, role, flags, **checkpoint)
 
 
-def test_a_sliding_window_is_refused_by_name(start):
-    windowed = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 256}
-    with pytest.raises(KvbatonError, match=r"layers\.0\.self_attn\.attn .* sliding-window attention"):
-        start("grouped", flags=["--load-format=dummy"], c8=False, **windowed)
-
-
 def test_layers_that_share_their_memory_are_refused(start):
     """As a layer-wise pool makes them: by the end of a step, only the last layer's rows would be there."""
     from tests.ascend.engine import attn_utils

@@ -14,6 +14,7 @@ from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
 from kvbaton.kv_transfer.rank import Rank
 from kvbaton.prefill_worker.leases import Leases
+from kvbaton.protocol.messages import Grant
 from tests.ascend import device
 from tests.protocol.world import descriptor
 
@@ -90,7 +91,9 @@ def test_the_device_is_selected_before_mooncake_starts_and_before_the_ranks_thre
     cache = mock.Mock(pages=[mock.Mock(**{"view.device": NPU})])
     device.set_device(None)
     with Allocations():
-        rank = Working(Leases(descriptor("prefill", "boot"), (), Timing()), cache, SLOTS, HOST, "auto")
+        rank = Working(
+            Leases(descriptor("prefill", "boot"), Grant("", ()), Timing()), cache, SLOTS, HOST, "auto"
+        )
     rank.start()
     assert worked.wait(30)
     rank.close()

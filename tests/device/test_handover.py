@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from kvbaton.cli.devices import devices
-from kvbaton.decode_worker.receiver import Load
+from kvbaton.decode_worker.load import Load
 from kvbaton.kernels.reference import ReferenceKernels
 from kvbaton.kernels.wire import DTYPES, Lines, Scales
 from kvbaton.kv_transfer import codec
@@ -47,7 +47,8 @@ def by_the_reference(rows, target, dtype, name, scales):
     runs, size = codec.runs(whole, [Piece(at, 0, HEADS, 0, TOKENS - 1) for at in range(len(rows))], wanted)
     wire = torch.zeros(size, dtype=torch.uint8)
     assert ReferenceKernels(source.planes).pack(runs, source.blocks, wire, scales)
-    zeros = codec.zero_runs(shard(dtype), TOKENS - 1, len(target.blocks) * target.planes[0].block_size)
+    end = len(target.blocks) * target.planes[0].block_size
+    zeros = [codec.zero_run(shard(dtype), plane, TOKENS - 1, end) for plane in range(len(rows))]
     ReferenceKernels(target.planes).unpack(runs + zeros, target.blocks, wire)
     return target.storage
 
@@ -94,18 +95,20 @@ def test_decode_gets_what_the_reference_gives(processes, transport, name, dtype)
         {"tcp"} if transport == "tcp" else {"ascend"} if ON_ASCEND else {"tcp", "rdma"}
     )
 
-    scheduler = Node(Leases(descriptor("prefill", "boot"), addresses[:2], Timing()), Sockets(ends.HOST))
+    scheduler = Node(
+        Leases(descriptor("prefill", "boot"), Grant("", addresses[:2]), Timing()), Sockets(ends.HOST)
+    )
     scheduler.start()
     with contextlib.closing(scheduler):
         with scheduler.locked() as leases:
             leases.offer(transfer, prompt("any"))
         for process, source in zip(processes, sources, strict=False):
-            process.submit(ends.call, "advance", {transfer: Mark(source.blocks, TOKENS, TOKENS)}).result(60)
+            process.submit(ends.call, "advance", {transfer: Mark([source.blocks], TOKENS, TOKENS)}).result(60)
         params, grant = (
             DecodeParams(transfer, scheduler.address, "boot", name),
             Grant(transfer, addresses[:2]),
         )
-        load = Load("request", params, "decode", grant, target.blocks, 0, TOKENS - 1, TOKENS)
+        load = Load("request", params, "decode", grant, [target.blocks], 0, TOKENS - 1, TOKENS)
         failure, stored = processes[2].submit(ends.call, "load", load).result(180)
     for process in processes:
         process.submit(ends.call, "close").result(60)

@@ -61,13 +61,16 @@ class Attempt:
         status, body = self.decode.private(routes.TRANSFERS_PATH + self.id)
         return msgspec.convert(body, Receipt) if status == 200 else None
 
-    def check(self, sent):
-        """Run both legs, and make the three checks: the right answer, a real transfer, and nothing held."""
+    def check(self, sent, rounding=0.0):
+        """Run both legs, and make the three checks: the right answer, a real transfer, and nothing held.
+
+        `rounding` is what an engine in bf16 may add to the gap.
+        """
         before = self.decode.received_tokens()
         self.offer()
         status, answer = self.collect()
         assert status == 200, (answer, self.receipt())
-        assert gap(self.decode, self.body["prompt"], answer) < TOLERANCE[self.params.codec]
+        assert gap(self.decode, self.body["prompt"], answer) < TOLERANCE[self.params.codec] + rounding
         wait_idle(self.prefill, self.decode)
         assert self.decode.received_tokens() - before == sent
         return answer

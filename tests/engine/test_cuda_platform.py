@@ -66,7 +66,8 @@ def discover(monkeypatch, spec, module, layout="LBNHC", kernel_block_size=None):
     sizes = {f"{kind}_parallel_size": 1 for kind in ("pipeline", "decode_context", "prefill_context")}
     config = Object(
         device_config=Object(device_type="cuda"),
-        cache_config=Object(cache_dtype="fp8"),
+        cache_config=Object(cache_dtype="nvfp4"),
+        speculative_config=None,
         parallel_config=Object(tensor_parallel_size=2, **sizes),
         model_config=Object(dtype=torch.bfloat16, get_total_num_kv_heads=lambda: 4),
         compilation_config=Object(static_forward_context=dict.fromkeys(LAYERS, module)),
@@ -112,8 +113,8 @@ def test_a_backend_that_keeps_v_before_k_is_found_out(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "changes", "message"),
     [
-        (grouped, {"dtype": torch.uint8}, r"a quantized cache \(fp8\)"),
-        (latent, {"dtype": torch.uint8}, r"a quantized cache \(fp8\)"),
+        (grouped, {"dtype": torch.uint8}, r"a quantized cache \(nvfp4\)"),
+        (latent, {"dtype": torch.uint8}, r"a quantized cache \(nvfp4\)"),
         (grouped, {"num_head_slots": 4, "state_content_bytes": 128}, r"blocks of \(4, 32, 64\)"),
         (latent, {"head_size": 128}, r"blocks of \(1, 32, 128\)"),
     ],

@@ -67,13 +67,19 @@ def check(kind="FullAttentionSpec", cache_dtype="auto", parallel=None, **fields)
 @pytest.mark.parametrize(
     ("arguments", "name"),
     [
-        ({"kind": "MLAAttentionSpec"}, r"layers\.3 .* \(MLA\)"),
-        ({"kind": "SlidingWindowSpec", "sliding_window": 256}, "sliding-window"),
-        ({"sliding_window": 256}, "sliding-window"),
-        ({"kind": "MambaSpec", "shapes": ((4,),), "dtypes": (torch.float32,)}, "recurrent state"),
+        ({"kind": "MLAAttentionSpec", "tokens_per_state": 4}, r"layers\.3 .* DeepSeek V4"),
+        ({"kind": "SlidingWindowMLASpec", "sliding_window": 128}, "DeepSeek V4"),
+        ({"kind": "CircularBufferSpec"}, "DeepSeek V4"),
+        ({"kind": "ChunkedLocalAttentionSpec", "attention_chunk_size": 256}, "chunked local"),
+        ({"kind": "HiddenStateCacheSpec"}, "hidden states"),
+        (
+            {"kind": "MambaSpec", "shapes": ((4,),), "dtypes": (torch.float32,)},
+            "recurrent state of the kind MAMBA2",
+        ),
         ({"kind": "SinkFullAttentionSpec"}, "SinkFullAttentionSpec"),
-        ({"dtype": torch.uint8, "cache_dtype": "fp8"}, r"quantized cache \(fp8\)"),
-        ({"parallel": {"pipeline": 2}}, "pipeline_parallel_size is 2"),
+        ({"dtype": torch.uint8, "cache_dtype": "int8_per_token_head"}, r"cache \(int8_per_token_head\)"),
+        ({"parallel": {"decode_context": 2}}, "decode_context_parallel_size is 2.* to upstream"),
+        ({"parallel": {"prefill_context": 2}}, "prefill_context_parallel_size is 2.* to upstream"),
     ],
 )
 def test_what_cannot_be_carried_is_refused_by_name(arguments, name):

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from kvbaton.kv_transfer.groups import Group
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.launch import Machine, Place, launch
 
@@ -46,7 +47,7 @@ def test_a_window_is_seen_whether_the_spec_or_the_manager_has_it():
     from vllm.v1 import kv_cache_interface as interface
     from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 
-    from kvbaton.engine.versions import cache_layers
+    from kvbaton.engine.versions import cache_groups, cache_layers
 
     layout = {"block_size": 32, "num_kv_heads": 1, "head_size": 64, "dtype": torch.float32}
     if hasattr(interface, "KVCacheGroupSpec"):
@@ -54,4 +55,6 @@ def test_a_window_is_seen_whether_the_spec_or_the_manager_has_it():
     else:
         manager = SlidingWindowManager.config(sliding_window=64)
         group = interface.KVCacheGroup({"a": interface.AttentionSpec(**layout)}, manager, 32)
-    assert cache_layers(SimpleNamespace(kv_cache_groups=[group]))["a"].kind == "sliding-window attention"
+    caches = SimpleNamespace(kv_cache_groups=[group])
+    assert cache_layers(caches)["a"].kind == "sliding-window attention"
+    assert cache_groups(caches) == (Group(32, window=64),)

@@ -1,6 +1,8 @@
 """Two prefill and two decode engines behind `kvbaton router`, each on a host of its own."""
 
 import contextlib
+import functools
+import importlib
 import itertools
 import json
 import os
@@ -20,8 +22,8 @@ from kvbaton.protocol import routes
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.launch import launch
 from tests.engines import CHUNKED, MAX_RANKS, SECRET, SMALL, Engine, Wanted, call, metrics
-from tests.faults.forks import Fork, import_vllm
-from tests.faults.network import OBSERVER, Network
+from tests.faults.network import OBSERVER, Network, move_to
+from tests.forks import Fork, import_vllm
 
 NAMES = ("prefill-0", "prefill-1", "decode-0", "decode-1")  # as the router names them
 START_SECONDS = 400
@@ -93,7 +95,7 @@ class Worker(Program, Engine):
         argv, env = _command(self.folder, self.role, self.address)
         self._has_window = False
         self.log.touch()
-        self.process = Fork(argv, env, self.log, self._network.pids[self.name])
+        self.process = Fork(argv, env, self.log, functools.partial(_settle, self._network.pids[self.name]))
         until(lambda: os.getpgid(self.process.pid) == self.process.pid, "its process group")
 
     def is_up(self):
@@ -269,6 +271,12 @@ class Fleet:
             return not held
 
         until(is_idle, held, seconds, pause=0.2)
+
+
+def _settle(host):
+    move_to(host)
+    # oneDNN keeps about 2 MiB for each size of step that it has seen, which would hide a leak of ours.
+    importlib.import_module("vllm._custom_ops")._supports_onednn = False
 
 
 def _command(folder, role, address):

@@ -46,7 +46,7 @@ def carry(values, name, start=0, tps=(1, 1), block_sizes=(128, 128), chunk=10**6
             source.fill(computed)
         for stream in streams:
             source, target, _ = stream
-            sendable = [codec.sendable(ready, length)] * len(model)
+            sendable = [codec.sendable(plane, ready, length) for plane in model]
             while (frame := cut(source.cache.shard, stream[2], wanted, sendable, budget)).size:
                 assert source.cache.kernels.pack(frame.runs, source.blocks, wire)
                 runs, size = codec.runs(target.cache.shard, frame.pieces, wanted)

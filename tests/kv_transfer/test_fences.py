@@ -7,8 +7,8 @@ import uuid
 import pytest
 import torch
 
+from kvbaton.decode_worker.load import Load
 from kvbaton.decode_worker.rank import DecodeRank
-from kvbaton.decode_worker.receiver import Load
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
 from kvbaton.kv_transfer.node import Node
@@ -50,7 +50,7 @@ class Pair:
             DecodeRank(self.target.cache, *options),
         )
         self.scheduler = Node(
-            Leases(descriptor("prefill", "boot"), (self.prefill.address,), Timing()), Sockets(HOST)
+            Leases(descriptor("prefill", "boot"), Grant("", (self.prefill.address,)), Timing()), Sockets(HOST)
         )
         for node in (self.prefill, self.decode, self.scheduler):
             node.start()
@@ -62,7 +62,7 @@ class Pair:
     def compute(self, transfer=None):
         step = Step()
         self.source.cache.kernels.fence = lambda: step
-        self.prefill.advance({transfer or self.transfer: Mark(self.source.blocks, TOKENS, TOKENS)})
+        self.prefill.advance({transfer or self.transfer: Mark([self.source.blocks], TOKENS, TOKENS)})
         return step
 
     def load(self):
@@ -70,7 +70,7 @@ class Pair:
         self.target.cache.kernels.fence = lambda: step
         grant = Grant(self.transfer, (self.prefill.address,))
         self.decode.begin(
-            [Load("request", params, "decode", grant, self.target.blocks, 0, TOKENS - 1, TOKENS)]
+            [Load("request", params, "decode", grant, [self.target.blocks], 0, TOKENS - 1, TOKENS)]
         )
         return step
 

@@ -11,8 +11,8 @@ import uuid
 import pytest
 import torch
 
+from kvbaton.decode_worker.load import Load
 from kvbaton.decode_worker.rank import DecodeRank
-from kvbaton.decode_worker.receiver import Load
 from kvbaton.errors import KvbatonError
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
@@ -130,7 +130,7 @@ def test_a_cache_many_times_the_unified_buffer_passes_through_it(tokens):
     senders = [PrefillRank(source.cache, HOST, "tcp", SMALL, Timing()) for source in sources]
     receivers = [DecodeRank(target.cache, HOST, "tcp", SMALL, Timing()) for target in targets]
     grant = Grant(transfer, tuple(rank.address for rank in senders))
-    scheduler = Node(Leases(descriptor("prefill", "boot"), grant.ranks, Timing()), Sockets(HOST))
+    scheduler = Node(Leases(descriptor("prefill", "boot"), grant, Timing()), Sockets(HOST))
     params = DecodeParams(transfer, scheduler.address, "boot", "none")
 
     with contextlib.ExitStack() as stack:
@@ -141,11 +141,11 @@ def test_a_cache_many_times_the_unified_buffer_passes_through_it(tokens):
             leases.offer(transfer, prompt("any"))
         for rank, target in zip(receivers, targets, strict=True):
             with rank.locked() as receiver:
-                load = Load("request", params, "decode", grant, target.blocks, 0, tokens - 1, tokens)
+                load = Load("request", params, "decode", grant, [target.blocks], 0, tokens - 1, tokens)
                 receiver.begin(load, time.monotonic())
         for rank, source in zip(senders, sources, strict=True):
             with rank.locked(wake=True) as sender:
-                sender.advance(transfer, Mark(source.blocks, tokens, tokens), time.monotonic())
+                sender.advance(transfer, Mark([source.blocks], tokens, tokens), time.monotonic())
         assert [rank.endings.get(timeout=30).failure for rank in receivers] == [None, None]
 
     held = torch.cat([target.read() for target in targets], dim=2)

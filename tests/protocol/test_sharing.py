@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvbaton.decode_worker.receiver import Load
+from kvbaton.decode_worker.load import Load
 from kvbaton.protocol.messages import Fetch, Frame, Grant, Refusal
 from kvbaton.protocol.transfer import DecodeParams
 from tests.protocol.world import BLOCKS, SLOTS, TIMING, TOKENS, World, prompt, receiver, started
@@ -60,7 +60,7 @@ def test_a_frozen_prefill_leaves_slots_for_reads_from_another():
 
     def announce(boot):
         params = DecodeParams(boot, f"tcp://{boot}:1", boot, "none")
-        rank.begin(Load(boot, params, "d0", Grant(boot, (boot,)), np.arange(4), 0, TOKENS - 1, TOKENS), 0)
+        rank.begin(Load(boot, params, "d0", Grant(boot, (boot,)), [np.arange(4)], 0, TOKENS - 1, TOKENS), 0)
         piece = next(message for _, message in rank.outbox if isinstance(message, Fetch)).pieces[0]
         for index in range(SLOTS.count):
             rank.receive(boot, Frame(boot, index, boot, 0, (piece._replace(start=index, stop=index + 1),)), 0)
@@ -100,11 +100,11 @@ def test_frames_grow_on_a_fast_link_and_stay_small_on_a_slow_one():
 
 
 def test_a_full_decode_leaves_half_of_prefills_cache_to_the_others():
-    world, capacity = World(decode_tps=(1, 1)), 6 * len(BLOCKS)
+    world, capacity = World(decode_tps=(1, 1)), 6 * len(BLOCKS[0])
     step, world.step_decode = world.step_decode, lambda: None
 
     def may_start(name, collector):
-        world.leases.offer(name, prompt(name), collector, len(BLOCKS))
+        world.leases.offer(name, prompt(name), collector, len(BLOCKS[0]))
         return world.leases.may_start(name, capacity)
 
     for name in "abc":

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from kvbaton.decode_worker.claims import Claims
-from kvbaton.decode_worker.receiver import Load, Receiver
+from kvbaton.decode_worker.load import Load
+from kvbaton.decode_worker.receiver import Receiver
 from kvbaton.kernels.wire import Scales
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
@@ -27,7 +28,7 @@ SLOTS = Slots(count=4, size=100_000)
 TIMING = Timing()
 TOKENS = 400
 PREFILL = "tcp://prefill:1"
-BLOCKS = np.arange(4)
+BLOCKS = [np.arange(4)]
 COMPATIBILITY = Compatibility(PROTOCOL_VERSION, "model", "geometry", "settings", "weights")
 
 
@@ -49,7 +50,7 @@ def inverses(decode, heads):
 def receiver(decode, rank, ranks, static):
     shard = Shard(planes(6, 1, torch.int8) if static else PLANES, rank, ranks)
     scales = Scales((inverses(decode, shard.heads(0)),) * 2) if static else None
-    return Receiver(shard, 128, SLOTS, TIMING, scales)
+    return Receiver(shard, (128, 128), SLOTS, TIMING, scales)
 
 
 class Request:
@@ -76,7 +77,7 @@ class World:
         self.senders = {
             f"p{r}": Sender(Shard(PLANES, r, prefill_tp), SLOTS, TIMING) for r in range(prefill_tp)
         }
-        self.leases = Leases(descriptor("prefill", "boot"), tuple(self.senders), TIMING)
+        self.leases = Leases(descriptor("prefill", "boot"), Grant("", tuple(self.senders)), TIMING)
         self.claims = {
             f"d{d}": Claims(descriptor("decode", f"d{d}"), (), TIMING) for d in range(len(decode_tps))
         }
@@ -117,7 +118,7 @@ class World:
     def _may_compute(self, request):
         if not request.offered:
             request.offered = True
-            offer = (request.name, prompt(request.name), request.decode, len(BLOCKS))
+            offer = (request.name, prompt(request.name), request.decode, len(BLOCKS[0]))
             request.blocks_are_its_own = self.leases.offer(*offer)
         return not request.finished
 

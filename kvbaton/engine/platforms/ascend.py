@@ -54,7 +54,7 @@ class Ascend(Platform):
         return self._latent(layer)
 
     def _grouped(self, layer: Layer) -> list[Found]:
-        heads, parts = self.config.model_config.get_total_num_kv_heads(), _parts(layer, 2)
+        heads, parts = layer.heads, _parts(layer, 2)
         order: Order = "ND" if parts[0].shape[2] == layer.spec.num_kv_heads else "HND"
         inverses: Sequence[torch.Tensor | None] = (None, None)
         if parts[0].dtype == torch.int8:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-from kvbaton.engine.versions import FULL, MLA, kind_of
 from kvbaton.errors import KvbatonError
 from kvbaton.kernels.wire import FLOATS, Kernels, Pages
 from kvbaton.protocol.descriptor import Role
+
+# By vLLM's name for the cache's dtype.
+FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Layer:
     module: Any  # vLLM's attention layer
     spec: Any
     cache: Any  # a tensor or a tuple of them
+    heads: int  # its KV heads over all ranks, unless it is MLA or recurrent
+    draft: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,22 +56,19 @@ class Platform(ABC):
         return 0
 
     def check(self, specs: Mapping[str, Any]) -> None:
-        """Refuse, by layer name, what the caches' specs and the config already show that we cannot carry."""
+        """Refuse, by layer name, what the specs of attention's caches show that we cannot carry."""
         for name, spec in specs.items():
             if kind := self.unsupported_kind(spec):
                 raise cannot_carry(name, kind)
 
     def unsupported_kind(self, spec: Any) -> str | None:
-        """By default, all but dense or grouped-query attention over a float cache."""
-        if kind := other_kind(spec):
-            return kind
-        if spec.dtype not in FLOATS or spec.kv_quant_mode:
-            return f"a quantized cache ({self.config.cache_config.cache_dtype})"
-        return partial_attention(spec)
+        """By default, all but floats and fp8 under one scale."""
+        name = self.config.cache_config.cache_dtype
+        return None if spec.dtype in FLOATS or name in FP8 else f"a quantized cache ({name})"
 
     @abstractmethod
     def planes(self, layer: Layer) -> list[Found]:
-        """In the same order, and with the same names and lines, on every platform: K, V or latent, rope."""
+        """Of an attention layer, named and ordered alike on every platform: K, V or latent, rope."""
 
     @abstractmethod
     def write(self, layer: Layer, rows: Sequence[torch.Tensor], slots: torch.Tensor) -> bool:
@@ -79,16 +80,6 @@ class Platform(ABC):
 
     @abstractmethod
     def kernels(self, pages: Sequence[Pages]) -> Kernels: ...
-
-
-def other_kind(spec: Any) -> str | None:
-    """The kind of cache, if it is not that of dense or grouped-query attention."""
-    return None if (kind := kind_of(spec)) == FULL else kind
-
-
-def partial_attention(spec: Any) -> str | None:
-    """The kind of attention, if a token does not attend to all before it and to no other."""
-    return None if (kind := kind_of(spec)) in (FULL, MLA) else kind
 
 
 def cannot_carry(layer: str, kind: str) -> KvbatonError:

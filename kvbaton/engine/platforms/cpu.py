@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from kvbaton.engine.platforms.base import Found, Layer, Platform, cannot_carry, other_kind
+from kvbaton.engine.platforms import content
+from kvbaton.engine.platforms.base import Found, Layer, Platform, cannot_carry
+from kvbaton.engine.versions import FULL, MLA, kind_of
 from kvbaton.errors import KvbatonError
 from kvbaton.kernels.wire import Kernels, Lines, Pages
 from kvbaton.kv_transfer.layout import CHANNEL_MAJOR, CPU_LAYOUTS, TOKEN_MAJOR
@@ -35,8 +37,8 @@ class Cpu(Platform):
             return super().unsupported_kind(spec)
         if self.role == "prefill":
             raise KvbatonError(f"{SCALES_VARIABLE} is set, but prefill must keep a float cache: unset it")
-        if kind := other_kind(spec):
-            return kind
+        if (kind := kind_of(spec)) != FULL:
+            return f"{kind} in int8"
         if spec.dtype != torch.int8:
             raise KvbatonError(
                 f"{SCALES_VARIABLE} is set, but the cache is {spec.dtype}: vLLM did not load the plugin "
@@ -45,6 +47,8 @@ class Cpu(Platform):
         return None  # the backend that made this cache has refused all that it cannot compute
 
     def planes(self, layer: Layer) -> list[Found]:
+        if kind_of(layer.spec) == MLA:
+            return content.latent_planes(layer)
         cache, spec, isa = layer.cache, layer.spec, getattr(layer.module, "isa", None)
         layouts, inverses = CPU_LAYOUTS.get(str(isa)), [None, None]
         if spec.dtype == torch.int8:
@@ -58,15 +62,19 @@ class Cpu(Platform):
         if tuple(cache.shape[1:]) != shape or cache.dtype != spec.dtype:
             found = f"{cache.dtype} blocks of {tuple(cache.shape[1:])}"
             raise cannot_carry(layer.name, f"{found} in place of {spec.dtype} {shape}")
-        heads = self.config.model_config.get_total_num_kv_heads()
         halves = cache.view(*cache.shape[:2], 2, -1).unbind(2)
-        return [
-            Found(name, heads, Pages(layout.view(half, spec.block_size), lines), inverse=inverse)
+        planes = [
+            Found(name, layer.heads, Pages(layout.view(half, spec.block_size), lines), inverse=inverse)
             for name, lines, half, layout, inverse in zip("KV", Lines, halves, layouts, inverses, strict=True)
         ]
+        return content.as_bytes(layer, planes)
 
     def write(self, layer: Layer, rows: Sequence[torch.Tensor], slots: torch.Tensor) -> bool:
-        layer.module.impl.do_kv_cache_update(layer.module, *rows, layer.cache, slots)
+        if kind_of(layer.spec) == MLA:
+            content.write_latent(layer, rows, slots)
+        else:
+            values = content.as_values(layer, "KV", rows, self.config.model_config.dtype)
+            layer.module.impl.do_kv_cache_update(layer.module, *values, layer.cache, slots)
         return True
 
     def kernels(self, pages: Sequence[Pages]) -> Kernels:

@@ -10,8 +10,6 @@ import os
 import sys
 from unittest import mock
 
-from tests.faults.network import move_to
-
 _CONTEXT = multiprocessing.get_context("forkserver")
 # None of ours: they import numba, on which a starting rank's search of all modules for Triton kernels fails.
 _IMPORTED = [
@@ -31,10 +29,10 @@ def import_vllm(env):
 
 
 class Fork:
-    """Like a `Popen` of `python -m ...` in a new process group, in the network of the process `host`."""
+    """Like a `Popen` of `python -m ...` in a new process group. The process first calls `prepare`."""
 
-    def __init__(self, argv, env, log, host):
-        self._process = _CONTEXT.Process(target=_run, args=(argv, env, log, host))
+    def __init__(self, argv, env, log, prepare=None):
+        self._process = _CONTEXT.Process(target=_run, args=(argv, env, log, prepare))
         self._process.start()
         self.pid = self._process.pid
 
@@ -46,9 +44,8 @@ class Fork:
         assert self.poll() is not None, f"process {self.pid} still runs after {timeout} s"
 
 
-def _run(argv, env, log, host):
+def _run(argv, env, log, prepare):
     os.setpgid(0, 0)
-    move_to(host)
     with log.open("ab") as output:
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)
@@ -56,7 +53,7 @@ def _run(argv, env, log, host):
     os.environ.update(env)
     fork = multiprocessing.get_context("fork")
     multiprocessing.get_context = lambda method=None: fork
-    # oneDNN keeps about 2 MiB for each size of step that it has seen, which would hide a leak of ours.
-    importlib.import_module("vllm._custom_ops")._supports_onednn = False
+    if prepare:
+        prepare()
     _python, _m, *sys.argv = argv
     importlib.import_module(sys.argv[0]).main()
