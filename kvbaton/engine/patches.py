@@ -15,6 +15,7 @@ def apply() -> None:
     if shared := os.environ.get("KVBATON_SHARED_CORES"):
         _read_queues_asleep()
         _rotate_latent_attention_in_torch()
+        _cache_no_states_under_speculation()
         if shared == "1":
             # The shared-memory all-reduce spins; gloo sleeps. Five times the token rate at TP 3 on 2 cores.
             _reduce_over_gloo()
@@ -62,6 +63,26 @@ def _rotate_latent_attention_in_torch() -> None:
             operators.append("-rotary_embedding")
 
     CpuPlatform.check_and_update_config = classmethod(check_and_update_config)
+
+
+def _cache_no_states_under_speculation() -> None:
+    """With prefix caching and speculation, a hybrid model's first step on a CPU dies for want of Triton.
+
+    Extracting hidden states counts as speculation. Only the engine knows for certain that a model is hybrid.
+    """
+    from vllm.logger import init_logger
+    from vllm.model_executor.models.config import MambaModelConfig
+
+    update = MambaModelConfig.verify_and_update_config.__func__
+
+    def verify_and_update_config(rules: type, config: Any) -> None:
+        if config.speculative_config and config.cache_config.enable_prefix_caching:
+            config.cache_config.enable_prefix_caching = False
+            why = "a CPU cannot cache recurrent state with speculation or hidden states"
+            init_logger("vllm.kvbaton").warning("Prefix caching is off, since %s.", why)
+        update(rules, config)
+
+    MambaModelConfig.verify_and_update_config = classmethod(verify_and_update_config)
 
 
 def _reduce_over_gloo() -> None:
