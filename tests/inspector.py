@@ -13,8 +13,8 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 class Inspector:
     def poison(self):
         """Attention multiplies masked rows by zero, so a row that is left alone spoils the answer."""
-        for cache in self.model_runner.kv_caches:
-            cache.fill_(float("nan"))
+        for pages in get_kv_transfer_group()._rank.cache.pages:
+            pages.view[1:] = float("nan")  # no request owns block 0
 
     def watch(self):
         """Remember the block table of the next transfer."""
@@ -45,8 +45,9 @@ class Inspector:
         """Undo `poison`, `watch` and any fault."""
         mock.patch.stopall()
         vars(get_kv_transfer_group()).pop("bind_connector_metadata", None)
-        for cache in self.model_runner.kv_caches:
-            cache.nan_to_num_(0.0)
+        for pages in get_kv_transfer_group()._rank.cache.pages:
+            if pages.view.is_floating_point():
+                pages.view.nan_to_num_(0.0)
 
     def swap_heads(self):
         """On prefill: send each of the first two heads in the other's place."""
@@ -62,6 +63,25 @@ class Inspector:
             return finite
 
         self._pack_between_steps(swapped)
+
+    def misplace(self, name):
+        """On decode: the planes of this name get their heads in reverse, or a single head its channels."""
+        rank = get_kv_transfer_group()._rank
+        cache, put = rank.cache, rank.endings.put
+
+        def misplaced(ending):
+            for index, pages in zip(cache.shard.held, cache.pages, strict=True):
+                if cache.shard.planes[index].name == name:
+                    own = ending.tables[cache.shard.planes[index].group]
+                    pages.view[own] = pages.view[own].flip(1 if pages.view.shape[1] > 1 else 5)
+            put(ending)
+
+        endings = mock.Mock(wraps=rank.endings, put=misplaced)
+        mock.patch.object(rank, "endings", endings).start()
+
+    def sent_bytes(self):
+        with get_kv_transfer_group()._rank.locked() as sender:
+            return sender.counts["transfer_bytes"]
 
     def spoil(self):
         """On prefill: put an infinity among the rows that are about to be packed."""

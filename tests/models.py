@@ -1,6 +1,8 @@
 """Tiny seeded models with a real tokenizer, and their answers according to `transformers`."""
 
 import functools
+import json
+from pathlib import Path
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -87,8 +89,51 @@ def make(name, folder):
             if label.endswith("A_log"):  # or the state would forget all but its last few tokens
                 weight.data.uniform_(-6, -3)
         model.save_pretrained(folder)
+        if kind == "qwen3_next":
+            _add_mtp(folder)
         transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
     return str(folder)
+
+
+def eagle(target, folder, seed=0):
+    """An EAGLE drafter for the Llama in `target`: one of its layers, behind a random projection."""
+    import safetensors.torch
+    import torch
+
+    config = json.loads(Path(target, "config.json").read_text()) | {"num_hidden_layers": 1}
+    weights, width = _layer(target, 1, "layers.0."), config["hidden_size"]
+    del weights["layers.0.input_layernorm.weight"]
+    weights["fc.weight"] = torch.randn(width, 2 * width, generator=torch.Generator().manual_seed(seed)) / 10
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    return str(folder)
+
+
+def _add_mtp(folder):
+    """Real checkpoints have these weights, which `transformers` neither makes nor reads."""
+    import safetensors.torch
+    import torch
+
+    file, width = folder / "model.safetensors", _DELTA["hidden_size"]
+    norms = ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    weights = {f"mtp.{name}.weight": torch.zeros(width) for name in norms} | _layer(
+        folder, 1, "mtp.layers.0."
+    )
+    weights["mtp.fc.weight"] = torch.randn(width, 2 * width) / 10
+    safetensors.torch.save_file(safetensors.torch.load(file.read_bytes()) | weights, file, {"format": "pt"})
+
+
+def _layer(folder, number, name):
+    import safetensors.torch
+
+    weights, prefix = (
+        safetensors.torch.load(Path(folder, "model.safetensors").read_bytes()),
+        f"model.layers.{number}.",
+    )
+    return {
+        label.replace(prefix, name): value for label, value in weights.items() if label.startswith(prefix)
+    }
 
 
 @functools.cache

@@ -16,6 +16,7 @@ def apply() -> None:
         _read_queues_asleep()
         _rotate_latent_attention_in_torch()
         _cache_no_states_under_speculation()
+        _ready_eager_stages()
         if shared == "1":
             # The shared-memory all-reduce spins; gloo sleeps. Five times the token rate at TP 3 on 2 cores.
             _reduce_over_gloo()
@@ -43,6 +44,24 @@ def _read_queues_asleep() -> None:
     from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 
     SpinCondition.__init__ = functools.partialmethod(SpinCondition.__init__, busy_loop_s=0.0)
+
+
+def _ready_eager_stages() -> None:
+    """A pipeline's later stages make room for their input in a warm-up run, which an eager CPU engine skips.
+
+    Its first request would then stop it.
+    """
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    def compile_or_warm_up_model(wrapper: Any) -> Any:
+        times, runner = wrapper.worker.compile_or_warm_up_model(), wrapper.worker.model_runner
+        if runner.parallel_config.pipeline_parallel_size > 1 and runner.intermediate_tensors is None:
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+                batch_size=runner.max_num_tokens, dtype=runner.model_config.dtype, device=runner.device
+            )
+        return times
+
+    WorkerWrapperBase.compile_or_warm_up_model = compile_or_warm_up_model
 
 
 def _rotate_latent_attention_in_torch() -> None:

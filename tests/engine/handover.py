@@ -94,6 +94,11 @@ def gap(engine, prompt, answer):
     return float(torch.tensor(gaps).abs().max())
 
 
+def sent_bytes(prefill):
+    """So far, by rank."""
+    return torch.tensor([int(count) for count in prefill.ranks("sent_bytes")])
+
+
 def saved_cache(engine, folder, heads):
     """(the watched request's blocks, its cache as [layer, K or V, global head, token, channel])."""
     folder.mkdir()
