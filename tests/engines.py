@@ -44,6 +44,7 @@ class Wanted:
     env: tuple[tuple[str, str], ...] = ()
     connector: str = "kvbaton"
     fields: str = "{}"  # further ones of the role's, as JSON
+    deployment: str = "{}"  # and of the whole spec's
     forked: bool = False  # starts in a third of the time, but not as a user's engine does
 
     @property
@@ -113,7 +114,8 @@ class Engine:
             {"tensorParallel": wanted.tp, **json.loads(wanted.fields)},
             {"connector": wanted.connector},
         )
-        spec = Spec.model_validate({"model": folder, role: own, "kvTransfer": transfer, "engineArgs": args})
+        fields = {"model": folder, role: own, "kvTransfer": transfer, "engineArgs": args}
+        spec = Spec.model_validate(fields | json.loads(wanted.deployment))
         argv, env = command(launch(spec, role, host="127.0.0.1", port=port, machine=this_machine(MAX_RANKS)))
         if wanted.role == "plain":
             for flag in ("--kv-transfer-config", "--middleware"):

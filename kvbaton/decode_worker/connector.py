@@ -58,7 +58,7 @@ class DecodeConnector(Connector):
 
     def on_new_request(self, request: Any) -> None:
         """The claim opens here, since a full scheduler never asks about its waiting requests."""
-        if not self._platform.runs_whole and heed_connector(request):
+        if not self._runs_whole and heed_connector(request):
             self._refuse_to_prefill(request.request_id)
             return
         if not (request.kv_transfer_params or {}).get("do_remote_prefill"):
@@ -81,7 +81,7 @@ class DecodeConnector(Connector):
         missing = request.num_prompt_tokens - 1 - num_computed_tokens
         if missing <= 0 or (request_id not in self._open and request_id not in self._invalid):
             decodes = 0 < num_computed_tokens == request.num_tokens - 1 and request_id not in self._invalid
-            if decodes or self._platform.runs_whole:
+            if decodes or self._runs_whole:
                 return 0, False
             self._refuse_to_prefill(request_id)
         if request_id in self._open:

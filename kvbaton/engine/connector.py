@@ -19,7 +19,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.utils.network_utils import get_ip
 
-from kvbaton.engine import discovery, identity, patches, versions
+from kvbaton.engine import determinism, discovery, identity, patches, versions
 from kvbaton.engine.platforms import platform_of
 from kvbaton.engine.reports import scheduler_address
 from kvbaton.engine.roll import call_roll
@@ -55,6 +55,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         discovery.check_supported(self._platform, kv_cache_config)
         self._groups = versions.cache_groups(kv_cache_config, vllm_config.num_speculative_tokens)
         self._is_recurrent = any(group.states for group in self._groups)
+        # A prompt that is not handed over gives other numbers.
+        self._runs_whole = self._platform.runs_whole and not determinism.is_on()
         self._node: Node[Any] | None = None
         self._handshake: RankHandshake | None = None
 
@@ -64,6 +66,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     ) -> Rank[Any]: ...
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        determinism.check(self._vllm_config)  # again, since VLLM_PLUGINS can turn our patches off
         cache = discovery.discover(
             self._platform, self._kv_cache_config, kv_caches, get_tensor_model_parallel_rank()
         )
@@ -114,7 +117,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             boot_id=uuid.uuid4().hex,
             compatibility=identity.compatibility(config, first.geometry),
             endpoints=(sockets.address,),
-            runs_whole=self._platform.runs_whole,
+            runs_whole=self._runs_whole,
             node=socket.gethostname(),
             tensor_parallel=config.parallel_config.tensor_parallel_size,
             transport=first.transport,

@@ -8,6 +8,7 @@ from typing import Any
 import huggingface_hub
 import torch
 
+from kvbaton.engine import determinism
 from kvbaton.engine.versions import draft_lookahead, prompt_tokens
 from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility
 from kvbaton.protocol.messages import Prompt
@@ -23,7 +24,8 @@ _SAMPLES, _SAMPLE_BYTES = 512, 4096
 def compatibility(config: Any, geometry: str, protocol: int | str = PROTOCOL_VERSION) -> Compatibility:
     model = config.model_config
     weights = _weights(model, config.load_config)
-    return Compatibility(protocol, model.served_model_name, geometry, settings_of(model), weights)
+    name, settings = model.served_model_name, settings_of(model)
+    return Compatibility(protocol, name, geometry, settings, weights, determinism.is_on())
 
 
 def drafter(config: Any, geometry: str) -> str:

@@ -163,6 +163,23 @@ def test_unpack_fills_its_rows_and_touches_no_other(case, encoding):
 
 @quick(60)
 @given(cases(), st.data())
+def test_the_bytes_do_not_depend_on_the_batch_or_on_how_far_the_prompt_has_got(case, data):
+    """A batch decides which blocks a request gets, what lies around its rows, and what shares their frame."""
+    runs = case.runs(Encoding.C8)
+    alone = hand_over(CpuKernels, case, runs)[3]
+
+    crowded = Cache.empty(case.shape[0] + 300, *case.shape[1:], dtype=case.dtypes[0], **case.sides[1])
+    crowded.storage.normal_(std=1000, generator=torch.Generator().manual_seed(case.seed))
+    for plane, rows in enumerate(case.rows()):
+        crowded.write(plane, 0, rows)
+    others = case.runs(data.draw(st.sampled_from([Encoding.RAW, Encoding.C8])), heads=(0, 3))
+    placed, wire = frame(crowded, [*others, *runs])
+    assert CpuKernels(crowded.planes).pack(placed, crowded.blocks, wire)
+    assert torch.equal(wire[placed[len(others)].offset :], alone[64:])
+
+
+@quick(60)
+@given(cases(), st.data())
 def test_values_do_not_depend_on_how_tokens_and_heads_are_split(case, data):
     token, head = data.draw(st.integers(*case.span)), data.draw(st.integers(*case.heads))
     parts = [
