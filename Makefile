@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Further flags for the command behind a target, such as: make serve ARGS='--prefill-tp 3'
 ARGS ?=
 # These run on every tested release of vLLM.
-EVERY_RELEASE := tests/engine/test_versions.py tests/engine/test_async_scheduling.py
+EVERY_RELEASE := tests/engine/test_versions.py tests/engine/test_async_scheduling.py tests/engine/test_async_states.py
 # Makes vllm-ascend's environment a plain vLLM on the CPU.
 WITHOUT_NPU := VLLM_TARGET_DEVICE=cpu VLLM_PLUGINS= PYTHONPATH=kvbaton/cli/startup KVBATON_HIDDEN_MODULES=torch_npu
 # Lets any user make network namespaces, and ends every process with the tests, frozen or not.

@@ -43,6 +43,7 @@ class RankHandshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     dtype: str
     stages: tuple[int, ...]
     draft: str  # the geometry of a drafter's planes, if it has any
+    exporter: str = ""  # see `Descriptor`
 
 
 class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -128,13 +129,14 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             vocab_size=vocab_size,
             max_logprobs=vocab_size if limit < 0 else limit,
             cuts_prompt=self.worker_role == "prefill" and self._is_recurrent,
+            exporter=first.exporter,
         )
         if roll := self._kv_transfer_config.get_from_extra_config("roll", None):
             whole = call_roll(roll["address"], copy, roll["ranks"], descriptor)
             # Claims name prefill by the boot id that rank 0 publishes. To prefill, each of decode's ranks
             # is a claimant of its own, with its own share of the slots.
             boot_id = (whole if self.worker_role == "prefill" else descriptor).boot_id
-            descriptor = msgspec.structs.replace(whole, boot_id=boot_id)
+            descriptor = msgspec.structs.replace(whole, boot_id=boot_id, exporter=first.exporter)
         self._node = node = Node(
             make(descriptor, self._grant, Timing()), sockets, patches.doze_while_waiting()
         )

@@ -15,6 +15,9 @@ from kvbaton.engine.identity import prompt_of
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
 from kvbaton.kv_transfer.rank import Cache
+from kvbaton.prefill_worker.hidden_states.exporter import Exporter, start_exporting
+from kvbaton.prefill_worker.hidden_states.extraction import extraction_of, find_layer
+from kvbaton.prefill_worker.hidden_states.orders import Order, Orders
 from kvbaton.prefill_worker.layers import Layers
 from kvbaton.prefill_worker.leases import Leases
 from kvbaton.prefill_worker.rank import PrefillRank
@@ -32,10 +35,21 @@ class PrefillStep(KVConnectorMetadata):  # type: ignore[misc]
     marks: dict[str, Mark] = field(default_factory=dict)  # by transfer; true once this step has run
     closed: list[Committed | Refusal] = field(default_factory=list)
     freed: set[str] = field(default_factory=set)  # finished requests whose blocks vLLM may now have back
+    exports: list[Order] = field(default_factory=list)  # these keep their blocks until written, even if freed
 
 
 class PrefillConnector(Connector):
     worker_role = "prefill"
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        self._extraction = extraction_of(vllm_config)
+        self._exporter: Exporter | None = None
+        super().__init__(vllm_config, role, kv_cache_config)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self._exporter:
+            self._exporter.close()
 
     # The scheduler's half.
 
@@ -44,8 +58,14 @@ class PrefillConnector(Connector):
         self._running: dict[str, tuple[str, Any]] = {}  # (transfer, request) by request id
         self._held: dict[str, str] = {}  # request id by transfer
         self._pinned: dict[str, list[Any]] = {}  # by transfer: the blocks of its windows and states
+        self._orders: Orders | None = None
+        if self._extraction:
+            group, _ = find_layer(self._kv_cache_config)
+            self._orders = Orders(self._extraction, group, metadata[0].exporter)
 
     def on_new_request(self, request: Any) -> None:
+        if self._orders:
+            self._orders.admit(request)
         if not (request.kv_transfer_params or {}).get("do_remote_decode"):
             return
         try:
@@ -98,6 +118,9 @@ class PrefillConnector(Connector):
         for end in step.closed:
             self._kv_cache_manager.block_pool.free_blocks(self._pinned.pop(end.transfer, ()))
         step.freed = {self._held.pop(end.transfer) for end in step.closed if end.transfer in self._held}
+        if self._orders and (exports := self._orders.take()):
+            step.exports = exports
+            step.freed |= {order.request_id for order in exports}.difference(self._held.values())
         return step
 
     def _mark(self, request: Any, scheduled_tokens: int) -> Mark:
@@ -117,6 +140,10 @@ class PrefillConnector(Connector):
         self._pinned[transfer] = blocks
         return True
 
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
+        params = self._orders.finish(request, block_ids) if self._orders else None
+        return self._finish(request) or params is not None, params
+
     def _finish(self, request: Any) -> bool:
         if request.request_id not in self._running:
             return False
@@ -131,6 +158,14 @@ class PrefillConnector(Connector):
         return held
 
     # Each rank's half.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        super().register_kv_caches(kv_caches)
+        if self._extraction and self._handshake:
+            self._exporter = start_exporting(
+                self._extraction, self._vllm_config, self._kv_cache_config, kv_caches
+            )
+            self._handshake.exporter = self._exporter.address if self._exporter else ""
 
     def _make_rank(
         self, cache: Cache, host: str, transport: str, slots: Slots, timing: Timing
@@ -147,6 +182,8 @@ class PrefillConnector(Connector):
         super().bind_connector_metadata(connector_metadata)
         # A pack that is under way may still read these blocks, but its transfer can no longer be committed.
         self._freed |= connector_metadata.freed
+        if self._exporter:
+            self._exporter.begin(connector_metadata.exports, self._rank.cache.kernels.fence)
         self._rank.end(connector_metadata.closed)
         # Nothing is ready yet, but from now on the rank can tell decode that it is computing.
         self._rank.advance(connector_metadata.marks, frozenset())
@@ -166,5 +203,7 @@ class PrefillConnector(Connector):
         # With a drafter, the first runner puts `wait_for_save` off, and on all but the last stage omits it.
         unsaved, self._unsaved = self._unsaved, {}
         self._rank.advance(unsaved, self._own_planes)
-        freed, self._freed = self._freed, set()
+        # vLLM frees the blocks once every rank has reported, so the exporter's can hold them for all.
+        freed = self._freed - (self._exporter.reading() if self._exporter else set())
+        self._freed -= freed
         return KVConnectorTransferResults(finished_sending=freed)

@@ -18,7 +18,7 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.models import registry
+from vllm.model_executor.models import extract_hidden_states, registry
 from vllm.platforms import current_platform
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as interface
@@ -29,10 +29,12 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu import kv_connector as hooks
 
+from kvbaton.prefill_worker.hidden_states import exporter
 from kvbaton.spec.connector import transfer_flags
 from kvbaton.spec.deployment import Spec
 
 LAYER, HEADS, WIDTH, BLOCK, VOCABULARY = "model.layers.0.self_attn.attn", 2, 32, 32, 1000
+STATES, STATES_BLOCK = "cache_only_layers.1", 16
 MODEL = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -76,21 +78,44 @@ def _write(layer, keys, values, cache, slots):
         half[slots // BLOCK, slots % BLOCK] = rows
 
 
-def _cache_config(config, blocks):
-    layout = {"block_size": BLOCK, "num_kv_heads": HEADS, "head_size": WIDTH, "dtype": torch.float32}
+def _write_states(layer, rows, cache, slots):
+    extract_hidden_states.basic_cache(rows, cache, slots)
+
+
+def _group(config, name, kind, **layout):
     if hasattr(interface, "KVCacheGroupSpec"):
         single_type_kv_cache_manager.register_all_kvcache_specs(config)
-        group = interface.KVCacheGroupSpec([LAYER], interface.FullAttentionSpec(**layout))
-    else:  # 0.35
-        manager = single_type_kv_cache_manager.FullAttentionManager.config()
-        group = interface.KVCacheGroup({LAYER: interface.AttentionSpec(**layout)}, manager, BLOCK)
+        return interface.KVCacheGroupSpec([name], (kind or interface.FullAttentionSpec)(**layout))
+    manager = single_type_kv_cache_manager.FullAttentionManager.config()  # 0.35
+    return interface.KVCacheGroup(
+        {name: (kind or interface.AttentionSpec)(**layout)}, manager, layout["block_size"]
+    )
+
+
+def _cache_config(config, blocks):
+    layout = {"num_kv_heads": HEADS, "dtype": torch.float32}
+    groups = [_group(config, LAYER, None, block_size=BLOCK, head_size=WIDTH, **layout)]
+    if config.speculative_config:
+        kind, layout = (
+            interface.HiddenStateCacheSpec,
+            {**layout, "num_kv_heads": 2, "head_size": HEADS * WIDTH},
+        )
+        groups.append(_group(config, STATES, kind, block_size=STATES_BLOCK, **layout))
     config.cache_config.num_gpu_blocks = blocks
-    return interface.KVCacheConfig(blocks, [], [group], kv_cache_layout="LBHNC")
+    return interface.KVCacheConfig(blocks, [], groups, kv_cache_layout="LBHNC")
 
 
 class Engine:
-    def __init__(self, folder, role, blocks):
+    def __init__(self, folder, role, blocks, states=None):
+        """With a folder for `states`, a token's K and V also stand for its hidden states in two layers."""
         (folder / "config.json").write_text(json.dumps(MODEL))
+        spec = Spec(model="m", hiddenStates=states and {"layers": [0, 1], "path": str(states)})
+        draft = {"hf_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]}}
+        extraction = {
+            "method": "extract_hidden_states",
+            "num_speculative_tokens": 1,
+            "draft_model_config": draft,
+        }
         flags = EngineArgs(
             model=str(folder),
             dtype="float32",
@@ -101,9 +126,8 @@ class Engine:
             max_num_batched_tokens=64,
             max_num_seqs=8,
             block_size=BLOCK,
-            kv_transfer_config=KVTransferConfig(
-                **json.loads(transfer_flags(Spec(model="m"), role, 0, None)[1])
-            ),
+            kv_transfer_config=KVTransferConfig(**json.loads(transfer_flags(spec, role, 0, None)[1])),
+            speculative_config=states and extraction,
             async_scheduling=True,
         )
         with (
@@ -118,15 +142,25 @@ class Engine:
         config.compilation_config.static_forward_context[LAYER] = SimpleNamespace(isa="vec", impl=impl)
         caches = _cache_config(config, blocks)
         self._cache = torch.zeros(blocks, HEADS, BLOCK, 2 * WIDTH)
+        self._states, tensors = None, {LAYER: self._cache}
+        if states:
+            self._states = tensors[STATES] = torch.zeros(blocks, 2, STATES_BLOCK, HEADS * WIDTH)
+            config.compilation_config.static_forward_context[STATES] = SimpleNamespace(
+                num_heads=2, head_size=HEADS * WIDTH, impl=SimpleNamespace(do_kv_cache_update=_write_states)
+            )
         self.rank = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, caches)
         with (
             mock.patch.object(hooks, "get_kv_transfer_group", return_value=self.rank),
             mock.patch("kvbaton.engine.connector.get_tensor_model_parallel_rank", return_value=0),
+            mock.patch.multiple(
+                exporter, get_tensor_model_parallel_rank=lambda: 0, resolve_obj_by_qualname=mock.Mock()
+            ),
             mock.patch("kvbaton.engine.patches.survive_seeded_chunks"),
         ):
-            self._hooks = hooks.ActiveKVConnector(config, {LAYER: self._cache})
+            self._hooks = hooks.ActiveKVConnector(config, tensors)
         self._cache.fill_(float("nan"))
-        self.scheduler = AsyncScheduler(config, caches, StructuredOutputManager(config), BLOCK, BLOCK)
+        self._hashed = STATES_BLOCK if states else BLOCK
+        self.scheduler = AsyncScheduler(config, caches, StructuredOutputManager(config), BLOCK, self._hashed)
         self.connector = self.scheduler.connector
         self.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): self.rank.get_handshake_metadata()})
         kv_cache_utils.init_none_hash(sha256)
@@ -141,7 +175,7 @@ class Engine:
         sampling = SamplingParams(
             max_tokens=length, ignore_eos=True, extra_args={"kv_transfer_params": params}
         )
-        hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+        hasher = kv_cache_utils.get_request_block_hasher(self._hashed, sha256)
         request = Request(uuid.uuid4().hex, list(prompt), sampling, None, block_hasher=hasher)
         self._tokens[request.request_id] = list(prompt)
         self.scheduler.add_request(request)
@@ -162,11 +196,11 @@ class Engine:
             plan, work, ahead = scheduler.schedule(), {}, 1
             for name, count in plan.num_scheduled_tokens.items():
                 stop = scheduler.requests[name].num_computed_tokens
-                (table,) = scheduler.kv_cache_manager.get_block_ids(name)
+                tables = scheduler.kv_cache_manager.get_block_ids(name)
                 work[name] = (
                     stop - count,
                     stop,
-                    torch.tensor(table),
+                    [torch.tensor(table) for table in tables],
                     scheduler.requests[name].is_prefill_chunk,
                 )
             self._queued.append((plan, work))
@@ -189,9 +223,12 @@ class Engine:
         known = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
         return ModelRunnerOutput(**{name: value for name, value in fields.items() if name in known})
 
-    def _forward(self, tokens, start, stop, table, is_chunk):
+    def _forward(self, tokens, start, stop, tables, is_chunk):
         positions = torch.arange(stop)
-        blocks, offsets = table[positions // BLOCK], positions % BLOCK
+        if self._states is not None:
+            slots = tables[1][positions // STATES_BLOCK] * STATES_BLOCK + positions % STATES_BLOCK
+            _write_states(None, rows_of(tokens[start:stop], start).flatten(2), self._states, slots[start:])
+        blocks, offsets = tables[0][positions // BLOCK], positions % BLOCK
         slots = (blocks * BLOCK + offsets)[start:]
         _write(None, *rows_of(tokens[start:stop], start).unbind(1), self._cache, slots)
         if is_chunk:

@@ -1,4 +1,4 @@
-"""The threads that write hidden states. Every rank has all of them, so only an engine's first runs these."""
+"""The threads that write hidden states."""
 
 import json
 import logging
@@ -8,7 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.utils.network_utils import get_ip
 
+from kvbaton.engine import patches
 from kvbaton.engine.versions import cache_layers
 from kvbaton.kernels.wire import Fence
 from kvbaton.kv_transfer.machine import Timing
@@ -25,8 +29,21 @@ logger = logging.getLogger(__name__)
 _WRITERS = 4
 
 
-def discover(config: Any, cache_config: Any, caches: Mapping[str, Any]) -> cache.States:
-    """From the caches that vLLM registers."""
+def start_exporting(
+    extraction: Extraction, config: Any, cache_config: Any, caches: Mapping[str, Any]
+) -> "Exporter | None":
+    """For each rank, with the caches that vLLM registers. All have the same states, so the first writes."""
+    patches.watch_warm_up(
+        resolve_obj_by_qualname(config.parallel_config.worker_cls), extraction.check_outputs
+    )
+    if get_tensor_model_parallel_rank():
+        return None
+    exporter = Exporter(extraction, _discover(config, cache_config, caches), get_ip(), Timing())
+    exporter.start()
+    return exporter
+
+
+def _discover(config: Any, cache_config: Any, caches: Mapping[str, Any]) -> cache.States:
     _, name = find_layer(cache_config)
     module, spec = (
         config.compilation_config.static_forward_context[name],

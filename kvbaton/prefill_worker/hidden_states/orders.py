@@ -1,6 +1,7 @@
 """The scheduler's half: which finished requests have their states exported."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +32,8 @@ class Order:
 
 
 class Orders:
-    def __init__(self, extraction: Extraction, exporter: str) -> None:
-        self._folder, self._exporter = extraction.folder, exporter
+    def __init__(self, extraction: Extraction, group: int, exporter: str) -> None:
+        self._folder, self._group, self._exporter = extraction.folder, group, exporter
         self._asked: dict[str, tuple[str, int]] = {}  # by request id: the export id, and the prompt's length
         self._orders: list[Order] = []
 
@@ -48,7 +49,7 @@ class Orders:
             return
         self._asked[request.request_id] = (export_id, request.num_prompt_tokens)
 
-    def finish(self, request: Any, blocks: list[int]) -> dict[str, Any] | None:
+    def finish(self, request: Any, tables: Sequence[list[int]]) -> dict[str, Any] | None:
         """The request's `kv_transfer_params` if it is exported, and then its blocks must be kept.
 
         A prompt that was cut for its hand-over is not, since the file would be short.
@@ -58,7 +59,8 @@ class Orders:
         if not (export_id and computed and tokens == request.num_prompt_tokens):
             return None
         token_ids = np.array(prompt_tokens(request) or (), dtype=np.int64)
-        self._orders.append(Order(export_id, request.request_id, np.array(blocks), tokens, token_ids))
+        blocks = np.array(tables[self._group], dtype=np.int64)
+        self._orders.append(Order(export_id, request.request_id, blocks, tokens, token_ids))
         pending = Pending(export_id, self._exporter, str(path_of(self._folder, export_id)))
         return {PENDING: msgspec.to_builtins(pending)}
 
