@@ -67,7 +67,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     ) -> Rank[Any]: ...
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        determinism.check(self._vllm_config)  # again, since VLLM_PLUGINS can turn our patches off
+        if determinism.is_on():
+            determinism.check(self._vllm_config)  # again, since VLLM_PLUGINS can turn our patches off
         cache = discovery.discover(
             self._platform, self._kv_cache_config, kv_caches, get_tensor_model_parallel_rank()
         )

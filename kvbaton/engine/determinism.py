@@ -8,7 +8,7 @@ from typing import Any
 from kvbaton.errors import KvbatonError
 from kvbaton.spec.determinism import VARIABLE
 
-_CURE = "remove deterministic (--deterministic)"
+_CURE = "serve without deterministic (--deterministic) and VLLM_BATCH_INVARIANT"
 
 
 def is_on() -> bool:
@@ -17,9 +17,7 @@ def is_on() -> bool:
 
 def check(config: Any) -> None:
     """In a rank that has built its model, and any draft."""
-    if not is_on():
-        return
-    check_backends(config.compilation_config.static_forward_context)
+    _check_backends(config.compilation_config.static_forward_context)
     # vllm-ascend's backends declare it whatever is installed, and without its operators it only warns.
     ascend = sys.modules.get("vllm_ascend.batch_invariant")
     if ascend and not (ascend.HAS_TRITON or ascend.HAS_ASCENDC_BATCH_INVARIANT):
@@ -29,7 +27,7 @@ def check(config: Any) -> None:
         )
 
 
-def check_backends(layers: Mapping[str, Any]) -> None:
+def _check_backends(layers: Mapping[str, Any]) -> None:
     """vLLM asks only the backends that its own selector picks, and on some platforms not even those."""
     for name, layer in layers.items():
         if not hasattr(layer, "get_attn_backend"):

@@ -23,7 +23,7 @@ def apply() -> None:
     if os.environ.get(CPU_RAY_VARIABLE) == "1":
         # On Ray, vLLM takes the ranks of different nodes for neighbours that can share memory.
         _reduce_over_gloo()
-    if determinism.is_on():
+    if determinism.is_on() or (shared and os.environ.get("VLLM_BATCH_INVARIANT") == "1"):
         _check_backends_once_loaded()
 
 

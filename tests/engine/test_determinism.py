@@ -24,22 +24,15 @@ def check(layers):
     determinism.check(SimpleNamespace(compilation_config=SimpleNamespace(static_forward_context=layers)))
 
 
-@pytest.fixture
-def on(monkeypatch):
-    monkeypatch.setenv(determinism.VARIABLE, "1")
-
-
-def test_one_layer_among_many_stops_the_worker_but_only_in_that_mode(monkeypatch):
+def test_one_layer_among_many_stops_the_worker():
     layers = {"0.attn": layer("Flash", True), "0.experts": object()}
     mixed = layers | {"1.indexer": layer("Own", False)}
-    check(mixed)
-    monkeypatch.setenv(determinism.VARIABLE, "1")
     check(layers)
     with pytest.raises(KvbatonError, match=r"1\.indexer runs on the attention backend OWN \(Own\)"):
         check(mixed)
 
 
-def test_vllms_own_refusal_gets_the_layers_name(on):
+def test_vllms_own_refusal_gets_the_layers_name():
     def refuse():
         raise RuntimeError("VLLM batch_invariant mode is not supported for GDN_ATTN.")
 
@@ -47,7 +40,7 @@ def test_vllms_own_refusal_gets_the_layers_name(on):
         check({"0.linear_attn": SimpleNamespace(get_attn_backend=refuse)})
 
 
-def test_ascends_word_is_not_taken_without_its_operators(on, monkeypatch):
+def test_ascends_word_is_not_taken_without_its_operators(monkeypatch):
     module = SimpleNamespace(HAS_TRITON=True, HAS_ASCENDC_BATCH_INVARIANT=False)
     monkeypatch.setitem(sys.modules, "vllm_ascend.batch_invariant", module)
     check({"0.attn": layer("Ascend", True)})
@@ -60,7 +53,10 @@ def test_ascends_word_is_not_taken_without_its_operators(on, monkeypatch):
 @pytest.mark.engine(turn=100)
 @pytest.mark.parametrize(
     ("role", "flags", "backend"),
-    [("prefill", ["--tp", 2], "CPUAttentionBackend"), ("decode", ["--decode-kv-scales"], "C8Backend")],
+    [
+        ("prefill", ["--tp", 2], "CPUAttentionBackend"),
+        ("decode", ["--deterministic", "--decode-kv-scales"], "C8Backend"),
+    ],
 )
 def test_a_real_worker_on_a_cpu_stops_and_names_layer_and_backend(kvbaton, tiny, pool, role, flags, backend):  # noqa: F811
     pool.empty()
@@ -69,7 +65,9 @@ def test_a_real_worker_on_a_cpu_stops_and_names_layer_and_backend(kvbaton, tiny,
         scales = f"{model}.scales.safetensors"
         assert kvbaton("calibrate", model, "--tokens", 1024, "-o", scales).process.wait(300) == 0
         flags = [*flags, scales]
-    line = kvbaton(role, model, "--port", 0, "--deterministic", *flags).error(300)
+    # vLLM's variable alone would crash a CPU engine just the same.
+    env = {} if "--deterministic" in flags else {"VLLM_BATCH_INVARIANT": "1"}
+    line = kvbaton(role, model, "--port", 0, *flags, **env).error(300)
     assert f"model.layers.0.self_attn.attn runs on the attention backend CPU_ATTN ({backend})" in line
 
 
