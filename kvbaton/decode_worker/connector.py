@@ -90,10 +90,16 @@ class DecodeConnector(Connector):
             if answer is None:
                 return None, False
             self._cached_tokens[request_id] = num_computed_tokens
-            if isinstance(answer, Grant) and (missing := missing + 1 - answer.tail) <= 0:
-                return 0, False
             if isinstance(answer, Grant):
-                return (missing, True) if self._has_room(request, num_computed_tokens) else (None, False)
+                # A drafter that reads several tokens ahead leaves more, which only its like takes in a step.
+                missing -= answer.tail - 1
+                decodes = answer.tail <= self._grant.tail and (missing > 0 or num_computed_tokens > 0)
+                if not (decodes or self._platform.runs_whole):
+                    self._refuse_to_prefill(request_id)
+                elif missing <= 0:
+                    return 0, False
+                else:
+                    return (missing, True) if self._has_room(request, num_computed_tokens) else (None, False)
         # vLLM has one way to refuse a request that has no blocks yet: a load that fails.
         return 1, True
 

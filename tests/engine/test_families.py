@@ -1,5 +1,7 @@
 """Each kind of cache that a CPU can run, between real engines of unequal TP."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests import models
@@ -144,3 +146,45 @@ def test_a_longer_prompt_sends_only_what_decode_lacks(engines):
     for extra in (50, 400):
         longer = {**first, "prompt": first["prompt"] + tokens(extra, seed=extra)}
         check(engines, longer, sent=extra)
+
+
+@pytest.mark.parametrize("both", [*WINDOWS[:1], *DELTA])
+def test_hand_overs_side_by_side_keep_apart_and_a_failed_one_leaves_nothing(engines):
+    prefill, decode, _ = engines
+    decode.ranks("fail_reads", 0, 1)
+    failed = Attempt(prefill, decode, request(tokens(600)))
+    failed.offer()
+    failed.check_failure("could not read")
+    check(engines, failed.body)
+
+    attempts = [
+        Attempt(prefill, decode, request(tokens(length, seed=length))) for length in (3, 90, 330, 520)
+    ]
+    with ThreadPoolExecutor(2 * len(attempts)) as threads:
+        answers = threads.map(Attempt.collect, attempts)
+        list(threads.map(Attempt.offer, attempts))
+    bound = TOLERANCE["none"] + ROUNDING.get(decode.wanted.model, 0.0)
+    for attempt, (_, answer) in zip(attempts, answers, strict=True):
+        assert gap(decode, attempt.body["prompt"], answer) < bound
+        assert attempt.receipt().wire_bytes
+    wait_idle(prefill, decode)
+
+
+@SLOW
+@pytest.mark.avx512_bf16
+@pytest.mark.engine(turn=29)
+def test_an_fp8_cache_travels_as_it_is_and_pairs_with_no_other(pool):
+    fp8 = ("--dtype", "bfloat16", "--kv-cache-dtype", "fp8")
+    roles = (("prefill", 2, fp8), ("decode", 1, fp8), ("plain", 1, fp8), ("decode", 1, ()))
+    prefill, decode, plain, floats = pool.get(*(wanted(role, "six-heads", *rest) for role, *rest in roles))
+    for codec in ("none", "c8"):
+        attempt = Attempt(prefill, decode, request(tokens(300)), codec)
+        attempt.offer()
+        answers = (attempt.collect()[1], call(f"{plain.url}/v1/completions", attempt.body)[1])
+        ours, theirs = (answer["choices"][0]["logprobs"]["top_logprobs"][0] for answer in answers)
+        # Unequal TP in bf16 rounds some values to the next fp8.
+        assert max(abs(ours[token] - theirs[token]) for token in ours.keys() & theirs) < 0.5
+        assert attempt.receipt().wire_bytes == 299 * 3 * 2 * 6 * 32
+    refused = Attempt(prefill, floats, request(tokens(300)))
+    refused.offer()
+    refused.check_failure("float8_e4m3fn")
