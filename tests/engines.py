@@ -45,7 +45,7 @@ class Wanted:
     connector: str = "kvbaton"
     fields: str = "{}"  # further ones of the role's, as JSON
     deployment: str = "{}"  # and of the whole spec's
-    forked: bool = False  # starts in a third of the time, but not as a user's engine does
+    forked: bool = True  # starts in a third of the time. The tests of `serve` start engines as users do.
 
     @property
     def ranks(self):
@@ -116,13 +116,14 @@ class Engine:
         )
         fields = {"model": folder, role: own, "kvTransfer": transfer, "engineArgs": args}
         spec = Spec.model_validate(fields | json.loads(wanted.deployment))
-        argv, env = command(launch(spec, role, host="127.0.0.1", port=port, machine=this_machine(MAX_RANKS)))
+        place = {"host": "127.0.0.1", "port": port, "machine": this_machine(MAX_RANKS)}
+        argv, env = command(launch(spec, role, **place))
         if wanted.role == "plain":
             for flag in ("--kv-transfer-config", "--middleware"):
                 del argv[argv.index(flag) : argv.index(flag) + 2]
         env |= {routes.SECRET_VARIABLE: SECRET.decode(), "VLLM_SERVER_DEV_MODE": "1", **dict(wanted.env)}
         if wanted.forked:
-            import_vllm(env)
+            import_vllm(command(launch(Spec(model=folder), role, **place))[1])
             log.write_bytes(b"")
             self.process = Fork(argv, env, log)
             until(lambda: os.getpgid(self.process.pid) == self.process.pid, "its process group")

@@ -18,7 +18,7 @@ SLOW = pytest.mark.slow
 
 
 def wanted(role, model, tp=1, args=()):
-    return Wanted(role, tp, model, (*ARGS.get(model, CHUNKED), *args), forked=True)
+    return Wanted(role, tp, model, (*ARGS.get(model, CHUNKED), *args))
 
 
 def pair(model, prefill, decode, turn, *marks, blocks=None):

@@ -14,7 +14,7 @@ def pair(model, prefill, decode, turn, *marks):
     """Each role as (TP, stages)."""
     args = (*CHUNKED, "--dtype", "bfloat16") if model == "delta" else CHUNKED
     both = [
-        Wanted(role, tp, model, args, fields=json.dumps({"pipelineParallel": stages}), forked=True)
+        Wanted(role, tp, model, args, fields=json.dumps({"pipelineParallel": stages}))
         for role, (tp, stages) in (("prefill", prefill), ("decode", decode))
     ]
     name = "{}-{}x{}to{}x{}".format(model, *prefill, *decode)

@@ -1,5 +1,7 @@
 """The least that must work on a release of vLLM. `make test-oldest` runs it on the oldest."""
 
+import dataclasses
+
 import pytest
 
 from tests.engine.handover import TOLERANCE, Attempt, gap, request, tokens
@@ -10,7 +12,7 @@ pytestmark = [pytest.mark.engine(turn=1), pytest.mark.slow]
 
 @pytest.fixture
 def pair(pool):
-    return pool.get(PREFILL, DECODE)
+    return pool.get(*(dataclasses.replace(one, forked=False) for one in (PREFILL, DECODE)))
 
 
 @pytest.mark.parametrize("codec", ["none", "c8"])

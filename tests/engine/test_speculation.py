@@ -28,7 +28,7 @@ def wanted(role, tp, model, speculation):
     args = (*CHUNKED, "--dtype", "bfloat16") if model == "delta" else CHUNKED
     if speculation:
         args += ("--speculative-config", json.dumps({**speculation, "num_speculative_tokens": 3}))
-    return Wanted(role, tp, model, args, forked=True)
+    return Wanted(role, tp, model, args)
 
 
 def check_block_edges(prefill, decode):

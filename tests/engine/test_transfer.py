@@ -330,5 +330,5 @@ def test_a_request_preempted_after_receiving_is_recomputed(pool):
 @pytest.mark.engine(turn=3)
 def test_a_cache_kind_that_is_not_supported_stops_the_worker_by_name(pool):
     with pytest.raises(AssertionError, match="has exited") as caught:
-        pool.get(Wanted("prefill", args=("--kv-cache-dtype", "int8_per_token_head"), forked=True))
+        pool.get(Wanted("prefill", args=("--kv-cache-dtype", "int8_per_token_head")))
     assert "cannot carry yet: a quantized cache (int8_per_token_head)" in str(caught.value)
