@@ -53,7 +53,6 @@ _DELTA = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 64,
     "linear_value_head_dim": 64,
-    "mlp_only_layers": [0, 1, 2],
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
     "num_experts": 2,

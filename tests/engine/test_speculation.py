@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests import models
-from tests.engine.handover import Attempt, request, saved_cache, tokens
-from tests.engines import CHUNKED, Wanted, metrics
+from tests.engine.handover import Attempt, gap, request, saved_cache, tokens
+from tests.engines import CHUNKED, Wanted, call, metrics
 
 SLOW = pytest.mark.slow
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}
@@ -89,7 +89,6 @@ def test_a_drafter_that_prefill_lacks_starts_from_a_clear_cache(pool, eagle, oth
             [
                 ("ngram-decode", "six-heads", (2, None), (1, NGRAM)),
                 ("ngram-both-windows", "windows", (1, NGRAM), (2, NGRAM)),
-                ("ngram-decode-delta", "delta", (2, None), (1, NGRAM)),
                 ("mtp-decode-delta", "delta", (1, None), (2, MTP)),
                 ("mtp-both-delta", "delta", (2, MTP), (1, MTP)),
             ],
@@ -100,3 +99,13 @@ def test_a_drafter_that_prefill_lacks_starts_from_a_clear_cache(pool, eagle, oth
 def test_spare_blocks_and_states_never_shift_the_pairing(pool, model, prefill, decode):
     sides = (("prefill", prefill), ("decode", decode))
     check_block_edges(*pool.get(*(wanted(role, tp, model, method) for role, (tp, method) in sides)))
+
+
+@SLOW
+@pytest.mark.engine(turn=49)
+def test_n_grams_on_recurrent_state_are_refused_as_long_as_vllm_alone_gets_them_wrong(pool):
+    (plain,) = pool.get(wanted("plain", 1, "delta", NGRAM))
+    body = request([20 + tokens(1, seed=1)[0] % 3], max_tokens=8, allowed_token_ids=[20, 21, 22])
+    assert gap(plain, body["prompt"], call(f"{plain.url}/v1/completions", body)[1]) > 1
+    with pytest.raises(AssertionError, match="wrong tokens under ngram speculation"):
+        pool.get(wanted("decode", 1, "delta", NGRAM))

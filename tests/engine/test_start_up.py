@@ -59,6 +59,7 @@ def check(kind="FullAttentionSpec", cache_dtype="auto", parallel=None, **fields)
         parallel_config=SimpleNamespace(**{f"{name}_parallel_size": size for name, size in sizes.items()}),
         device_config=SimpleNamespace(device_type="cpu"),
         cache_config=SimpleNamespace(cache_dtype=cache_dtype),
+        speculative_config=None,
     )
     caches = interface.KVCacheConfig(8, [], [interface.KVCacheGroupSpec(["layers.3"], spec)])
     check_supported(platform_of(config, "decode"), caches)

@@ -1,7 +1,7 @@
 """vLLM's CPU build."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,16 @@ class Cpu(Platform):
     @property
     def clipped(self) -> int:
         return sum(attention.clipped for attention in self._c8)
+
+    def check(self, specs: Mapping[str, Any]) -> None:
+        super().check(specs)
+        speculation = self.config.speculative_config
+        # A step with no draft reads the state from before the drafts that the last step accepted.
+        if speculation and speculation.method in ("ngram", "suffix") and self.config.model_config.is_hybrid:
+            raise KvbatonError(
+                f"vLLM's CPU build gives wrong tokens under {speculation.method} speculation on a model with "
+                "recurrent state: use the method mtp, or remove --speculative-config"
+            )
 
     def unsupported_kind(self, spec: Any) -> str | None:
         if not os.environ.get(SCALES_VARIABLE):
