@@ -66,8 +66,28 @@ K3 = {
     "routed_scaling_factor": 1.0,
     "num_shared_experts": 2,
 }
+# Accelerators' kernels are built for the real widths, so this one has fewer of everything but channels.
+WIDE = {
+    **K3,
+    "dtype": "bfloat16",
+    "hidden_size": 7168,
+    "intermediate_size": 2048,
+    "linear_attn_config": {**K3["linear_attn_config"], "num_heads": 16, "head_dim": 128},
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "routed_expert_hidden_size": 3584,
+    "moe_intermediate_size": 512,
+}
+# For weights in floats, vLLM checks that every parameter was loaded, and vllm-ascend derives one of KDA's.
+ASCEND_FLAGS = ("--model-loader-extra-config", '{"enable_weights_track": false}')
 CONFIGS = {
     "k3": K3,
+    "k3-wide": WIDE,
     "linear": LINEAR,
     # As K3 is published: the text model inside one that also takes images.
     "k3-nested": {
@@ -108,10 +128,13 @@ def tensors(config):
             return 2 * values - 5  # channels forget over a few tokens, or over thousands
         if len(shape) == 1:
             return 0.2 * values
-        # Weights this large make the logprobs depend strongly on the cache.
-        return values * (1.5 if "experts" not in name else 1) / shape[-1] ** 0.5
+        # Weights this large make the logprobs depend strongly on the cache. The routed experts' share is
+        # smaller, since rounding can send a token to another of them.
+        gain = 0.05 if "routed_expert_up_proj" in name else 1 if "experts" in name else 1.5
+        return values * gain / shape[-1] ** 0.5
 
-    return {name: draw(name, shape) for name, shape in _shapes(config).items()}
+    dtype = getattr(torch, config["dtype"])
+    return {name: draw(name, shape).to(dtype) for name, shape in _shapes(config).items()}
 
 
 def _shapes(config):
