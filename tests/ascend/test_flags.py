@@ -20,6 +20,7 @@ STAND_INS = {
     "ascend-qwen3-235b": ("grouped", _LARGE | _EXPERTS | {"num_key_value_heads": 4}),
     "ascend-deepseek-v3.1": ("latent", _LARGE | _DEEPSEEK | {"num_key_value_heads": 64}),
 }
+ELSEWHERE = {"ascend-kimi-k3"}  # in test_kimi_k3.py, since it needs a draft
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def recomputes(config):
 
 @pytest.mark.usefixtures("handover")
 @pytest.mark.parametrize("c8", [False, True], ids=["float", "C8"])
-@pytest.mark.parametrize("name", [path.stem for path in sorted(EXAMPLES.glob("ascend-*.yaml"))])
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("ascend-*.yaml")} - ELSEWHERE))
 def test_every_node_of_an_example_is_accepted(tmp_path, name, c8):
     from tests.ascend.engine import configure
 
