@@ -25,6 +25,7 @@ class Layer:
     cache: Any  # a tensor or a tuple of them
     heads: int  # its KV heads over all ranks, unless it is MLA or recurrent
     draft: bool = False
+    group: int = 0  # its cache group
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class Platform(ABC):
         """Store one [token, head, channel] for each plane, by the operation that the forward pass uses.
 
         Rows are in the model's dtype, but for an exact plane's, which are in its own. A slot is
-        block * block size + row. False, with nothing written, where that operation cannot run alone.
+        block * block size + row. An operation that picks its own scales cannot store just any rows, so
+        this may change them in place first. False, with nothing written, where it cannot run alone.
         """
 
     @abstractmethod

@@ -20,6 +20,8 @@ def other_state(spec: Any) -> str | None:
     kind = getattr(spec.mamba_type, "name", spec.mamba_type).upper()
     if not kind.startswith(_DELTA_RULES) or getattr(spec, "tp_replicated", False):
         return f"recurrent state of the kind {kind}"
+    if len(spec.shapes) > 2 and len(spec.shapes[0]) == 2 and len(spec.shapes[1]) == 3:
+        return "recurrent state with records of its drafts (--use-replayssm)"
     if [len(shape) for shape in spec.shapes] != [2, 3]:
         return f"recurrent state shaped {spec.shapes}"
     return None
