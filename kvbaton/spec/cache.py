@@ -9,7 +9,8 @@ from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.flags import flag_value, has_flag
-from kvbaton.spec.speculation import speculation
+from kvbaton.spec.speculation import FLAG as SPECULATION_FLAG
+from kvbaton.spec.speculation import has_draft, speculation
 
 # Names a scale file, or a checkpoint's folder. A decode engine on a CPU keeps a C8 cache only when it is set.
 SCALES_VARIABLE = "KVBATON_C8_SCALES"
@@ -86,8 +87,12 @@ def cache_flags(spec: Spec, role: Role, checkpoint: Checkpoint) -> tuple[str, ..
     theirs, dtype = spec.args_of(role), cache_dtype(spec, role, checkpoint)
     if dtype is None or has_flag(theirs, DTYPE_FLAG):
         return ()
+    flags: tuple[str, ...] = (DTYPE_FLAG, dtype)
+    if has_draft(theirs) and "mtp" not in str(speculation(theirs)["method"]):
+        # Its layers have no scales, and only its own config tells how many they are.
+        flags = (*flags, SPECULATION_FLAG, '{"kv_cache_dtype": "auto"}')
     if checkpoint.attention == "sparse" or has_flag(theirs, _SKIP_FLAG):
-        return DTYPE_FLAG, dtype
+        return flags
     text = checkpoint.config.get("text_config") or checkpoint.config
     layers, drafts = (
         count if isinstance(count := text.get(name), int) else 0
@@ -96,7 +101,7 @@ def cache_flags(spec: Spec, role: Role, checkpoint: Checkpoint) -> tuple[str, ..
     scaled = checkpoint.scaled if checkpoint.c8 else range(layers)
     cached = range(layers + drafts * bool(speculation(theirs)))
     floats = [str(layer) for layer in cached if layer not in scaled]
-    return DTYPE_FLAG, dtype, *((_SKIP_FLAG, *floats) if floats else ())
+    return *flags, *((_SKIP_FLAG, *floats) if floats else ())
 
 
 def cache_env(spec: Spec, role: Role, checkpoint: Checkpoint) -> dict[str, str]:

@@ -14,6 +14,7 @@ from kvbaton.spec.devices import device_env, with_device_flags
 from kvbaton.spec.flags import flag_value, has_flag, is_switched_off
 from kvbaton.spec.group import ALONE, Place, RayNode, group_flags, ray_env, ray_node, roll_address
 from kvbaton.spec.hidden_states import extraction_flags
+from kvbaton.spec.merge import merge_json_flags
 
 __all__ = ["ALONE", "SETTINGS", "Launch", "Machine", "Place", "launch"]
 
@@ -88,8 +89,7 @@ def launch(
         # vLLM adds up repeats of this flag, so the user's middleware joins ours.
         *("--middleware", middleware(spec)),
         *_defaults(spec, role, machine),
-        *cache_flags(spec, role, checkpoint),
-        *with_device_flags(spec, role),
+        *merge_json_flags((*cache_flags(spec, role, checkpoint), *with_device_flags(spec, role))),
         *extraction_flags(spec, role),
         *determinism_flags(spec, role),
     )
