@@ -79,17 +79,21 @@ def _carried(cache_config: Any) -> dict[str, CacheLayer]:
 def _layers(config: Any, stated: Mapping[str, CacheLayer], caches: Mapping[str, Any]) -> Iterator[Layer]:
     """Those with a cache of their own. One that shares another's KV gets it with that one."""
     speculation, model, latest, draft = config.speculative_config, config.model_config, 0, False
-    for name, module in config.compilation_config.static_forward_context.items():
+    modules = config.compilation_config.static_forward_context
+    marked = {name for name, module in modules.items() if getattr(module, "is_draft_layer", False)}
+    for name, module in modules.items():
         if name not in caches or name not in stated or getattr(module, "kv_sharing_target_layer_name", None):
             continue
         number = int(match[1]) if (match := re.search(r"\.(\d+)(\.|$)", name)) else latest
-        # vLLM marks no layer as a drafter's. They are made last, and numbered on from the model's or afresh.
-        if speculation and not draft:
+        if marked:
+            draft = name in marked
+        elif speculation and not draft:
+            # The first runner marks none. They are made last, and numbered on from the model's or afresh.
             afresh = number < latest or re.search(r"(^|\.)(draft_model|mtp)\.", name)
             draft = bool(afresh or number >= model.get_total_num_hidden_layers())
         latest = number
         heads = _kv_heads(config, stated[name].spec, None if draft else number)
-        yield Layer(name, module, stated[name].spec, caches[name], heads, draft)
+        yield Layer(name, module, stated[name].spec, caches[name], heads, draft, stated[name].group)
 
 
 def _kv_heads(config: Any, spec: Any, number: int | None) -> int:

@@ -110,6 +110,8 @@ class OnHost(torch.overrides.TorchFunctionMode):
                 map(_on_host, args),
                 {key: _on_host(value) for key, value in (kwargs or {}).items()},
             )
+            if isinstance(kwargs.get("device"), int):  # the current one, by its number
+                kwargs["device"] = "cpu"
         return function(*args, **(kwargs or {}))
 
 

@@ -1,8 +1,8 @@
 """An Ascend engine with all of its ranks in this process.
 
 Real: vLLM's flags, engine core, scheduler and connector hooks, and vllm-ascend's config check, worker, model
-loader and cache allocation. Stood in for: the process groups, and the model runner. Its forward pass computes
-nothing, but calls `Engine.forward` with the rows that a step is to write.
+loader, drafters and cache allocation. Stood in for: the process groups, and the model runner. Its forward
+pass computes nothing, but calls `Engine.forward` with the rows that a step is to write.
 """
 
 import contextlib
@@ -32,6 +32,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu import attn_utils, kv_connector, model_runner
 from vllm_ascend import ascend_config
+from vllm_ascend.worker.v2.spec_decode import init_speculator
 
 from kvbaton.engine import connector
 from kvbaton.kv_transfer.buffer import Slots
@@ -69,7 +70,7 @@ def _group(rank, size):
         world_size=size,
         is_first_rank=rank == 0,
         is_last_rank=rank == size - 1,
-        device_group=None,
+        device_group=SimpleNamespace(size=lambda: size, rank=lambda: rank),
         cpu_group=None,
         device_communicator=None,
         broadcast_object=lambda value, src: value,
@@ -112,7 +113,16 @@ class Rank(vllm_ascend.worker.worker.NPUWorker):
 
     @property
     def caches(self):
-        return self.model_runner.caches
+        """Of the layers that write their own."""
+        return {
+            name: self.model_runner.caches[name]
+            for name, layer in self.layers.items()
+            if name in self.model_runner.caches and not getattr(layer, "kv_sharing_target_layer_name", None)
+        }
+
+    @property
+    def specs(self):
+        return self.model_runner.specs
 
     @property
     def layers(self):
@@ -140,6 +150,11 @@ class _Runner:
         # Freeing the device's memory would be most of a start.
         with mock.patch.object(gc, "collect"), mock.patch.object(torch.accelerator, "empty_cache"):
             self.model = get_model(vllm_config=config)
+            speculation = config.speculative_config
+            if speculation and speculation.method != "ngram_gpu":
+                if speculation.method in ("eagle3", "dspark"):
+                    model_runner.set_eagle3_aux_hidden_state_layers(self.model, speculation)
+                init_speculator(config, CPU).load_model(self.model)
 
     def get_kv_cache_layer_configs(self):
         return model_runner.get_kv_cache_layer_configs(self.config)
@@ -148,6 +163,9 @@ class _Runner:
         *_, sizes = attn_utils.init_attn_backend(cache_config, self.config, CPU)
         layers = self.compilation_config.static_forward_context
         self.caches = attn_utils.init_kv_cache(layers, cache_config, CPU, sizes, self.config)
+        groups = list(enumerate(cache_config.kv_cache_groups))
+        self.groups = {name: index for index, group in groups for name in group.layer_names}
+        self.specs = {name: spec for _, group in groups for name, spec in group.kv_cache_specs.items()}
         self.kv_connector = kv_connector.get_kv_connector(self.config, self.caches)
 
 
@@ -179,9 +197,10 @@ class _Ranks(Executor):
 class Engine:
     def __init__(self, argv, env=None):
         self.outputs = {}  # the last one of each request
-        self.tables = {}  # the blocks that each request was last stepped with
+        self.tables = {}  # by request and layer: the blocks that it was last stepped with
         self.steps = []  # (request, first token, tokens) for all that was computed
-        self.forward = lambda rank, request_id, tokens, slots: None
+        self.zeroed = set()  # the blocks that the model runner was told to clear
+        self.forward = lambda rank, tokens, tables: None
         self.config = configure([*argv, "--num-gpu-blocks-override", str(BLOCKS)], env)
         self._ascend = ascend_config.get_ascend_config()
         # Both would last for the whole process.
@@ -235,7 +254,8 @@ class Engine:
                     tensor.untyped_storage().resize_(0)
 
     def _run(self, rank, step):
-        scheduler, size = self.core.scheduler, self.config.cache_config.block_size
+        scheduler = self.core.scheduler
+        self.zeroed.update(step.new_block_ids_to_zero or ())
         with rank.entered():
             hooks = rank.model_runner.kv_connector
             if not step.total_num_scheduled_tokens:
@@ -245,9 +265,11 @@ class Engine:
             for request_id, count in step.num_scheduled_tokens.items():
                 request = scheduler.requests[request_id]
                 tokens = torch.arange(request.num_computed_tokens - count, request.num_computed_tokens)
-                (blocks,) = scheduler.kv_cache_manager.get_block_ids(request_id)
-                self.tables[request_id] = table = torch.tensor(blocks)
-                self.forward(rank, request_id, tokens, (table[tokens // size] * size + tokens % size).int())
+                blocks = scheduler.kv_cache_manager.get_block_ids(request_id)
+                self.tables[request_id] = {
+                    name: torch.tensor(blocks[index]) for name, index in rank.model_runner.groups.items()
+                }
+                self.forward(rank, tokens, self.tables[request_id])
                 sampled[request_id] = [TOKEN] * (request.num_computed_tokens >= request.num_tokens)
                 if rank.rank == 0:
                     self.steps.append((request_id, int(tokens[0]), count))

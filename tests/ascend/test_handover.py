@@ -120,7 +120,9 @@ def test_attention_reads_each_head_back_within_a_step_of_its_own_scale(handover,
     for rank in decode.ranks:
         for number, (name, parts) in enumerate(rank.caches.items()):
             layer, length = rank.layers[name], [handover.TOKENS - 1]
-            read = layer.impl._dequant_paged_kv_to_dense(*parts, blocks[None], length, torch.float32, layer)
+            read = layer.impl._dequant_paged_kv_to_dense(
+                *parts, blocks[name][None], length, torch.float32, layer
+            )
             for plane, got, sent in zip("KV", read, rows[name], strict=True):
                 step = handover.share(rank, stated[number].scales[plane][None])
                 sent = handover.share(rank, sent)[:-1].float().clamp(-128 * step, 127 * step)
@@ -155,7 +157,7 @@ def test_mla_decode_over_the_delivered_latent_agrees_with_prefills_floats(handov
         scales = {"query_scale": scale, "latent_scale": rank.layers[name].fak_descale_float}
 
         def error(caches, **layout):
-            got = mla.decode((quantized, rope), caches, [blocks], **step, **scales, **layout)  # noqa: B023
+            got = mla.decode((quantized, rope), caches, [blocks[name]], **step, **scales, **layout)  # noqa: B023
             return float((got - exact).norm() / exact.norm())  # noqa: B023
 
         assert error(caches) < 0.1

@@ -15,7 +15,7 @@ from kvbaton.kernels.reference import ReferenceKernels
 from kvbaton.kernels.wire import Encoding
 from tests.ascend import device, paged  # noqa: F401  (gives more operators their bodies)
 from tests.device import test_edges, test_kernels
-from tests.device.caches import Mirrored, empty, holding
+from tests.device.caches import LAYOUTS, Mirrored, empty, holding, hybrid
 from tests.kernels.caches import frame, run, same_bits
 from tests.kernels.conftest import _one_thread  # noqa: F401
 from tests.kernels.test_refusals import cache  # noqa: F401
@@ -77,7 +77,7 @@ def launches(*args, **options):
 
 
 @pytest.mark.parametrize("heads", [(0, 4), (1, 3)], ids=str)
-@pytest.mark.parametrize("layout", ["nd", "nd-paged", "hnd-paged", "nz", "nz-paged"])
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if "cuda" not in name])
 def test_planes_move_in_pairs_by_the_paged_operators_and_no_operator_sees_a_cache_with_gaps(layout, heads):
     seen, caches = launches(layout, 3, 200, heads)
     counts, whole_nd = seen.counts(), layout.startswith("nd") and heads == (0, 4)
@@ -88,6 +88,27 @@ def test_planes_move_in_pairs_by_the_paged_operators_and_no_operator_sees_a_cach
         for tensor in tensors:
             if name.startswith("npu_") or tensor.untyped_storage().data_ptr() in memories:
                 assert tensor.is_contiguous(), name
+
+
+@pytest.mark.parametrize("order", ["SD", "DS"])
+def test_no_operator_sees_or_copies_a_state_with_gaps(order):
+    shared = hybrid(order, torch.float32, 2, 128, cuts=2)
+    shared.storage.zero_()
+    whole = [(at, pages.block_size, pages.view.dtype) for at, pages in enumerate(shared.planes)][2:]
+    runs, wire = frame(
+        shared, [run(at, 0, rows, Encoding.RAW, heads=(0, 2), dtype=kind) for at, rows, kind in whole]
+    )
+    kernels = NpuKernels(shared.planes)
+    with Launches() as seen:
+        assert kernels.pack(runs, shared.blocks, wire)
+        kernels.unpack(runs, shared.blocks, wire)
+    readers = set()
+    for name, _, tensors in seen.log:
+        for tensor in tensors:
+            if tensor.untyped_storage().data_ptr() == shared.storage.data_ptr():
+                assert tensor.is_contiguous(), name
+                readers.add(name)
+    assert readers == {"index_select", "npu_scatter_nd_update_"}
 
 
 def test_launches_do_not_grow_with_tokens_and_by_one_for_each_plane():

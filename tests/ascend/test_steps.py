@@ -117,15 +117,16 @@ def test_an_int8_latent_arrives_as_vllm_ascends_own_connector_would_send_it(hand
         contextlib.closing(handover.start(model, "prefill")) as prefill,
         contextlib.closing(handover.start(model, "decode", decode=pool)) as decode,
     ):
-        blocks = handover.hand_over(prefill, decode, handover.random_rows(prefill))[:2]
-    (source,), (table,) = prefill.ranks, prefill.tables.values()
+        tables = handover.hand_over(prefill, decode, handover.random_rows(prefill))
+    (source,), (sources,) = prefill.ranks, prefill.tables.values()
+    blocks, table = (next(iter(some.values()))[:2] for some in (tables, sources))
     worker = mock.Mock(vllm_config=source.vllm_config, block_size=[128], pd_head_ratio=1, current_layer=0)
     worker.configure_mock(total_layers=checkpoints.LAYERS, enable_c8_quant=False, enable_kv_quant=True)
     worker.configure_mock(sparse_sfa_c8_layers=(), k_buffer=torch.empty(0), _cache_write_events=[None, None])
     worker.index_to_name = [[name] for name in source.caches]
     worker.layer_metadata = dict.fromkeys(source.caches, SimpleNamespace(tensor_group_idx=[0]))
     worker.get_nz_cache = theirs.MooncakeLayerwiseConnectorWorker.get_nz_cache.__get__(worker)
-    task = mock.Mock(group_num_tokens=[256], group_block_table=[table[None, :2].int()])
+    task = mock.Mock(group_num_tokens=[256], group_block_table=[table[None].int()])
     task.group_block_len_tensor, task.group_seq_start_tensor = torch.tensor(
         [[[256]], [[0]]], dtype=torch.int32
     )

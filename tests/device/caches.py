@@ -16,8 +16,10 @@ LAYOUTS = {
     "nd": "lpbthc",
     "nd-paged": "lbpthc",
     "hnd-paged": "lbphtc",
+    "nd-cut-blocks": "lbkpthc",
     "nz": "lpbhntc",
     "nz-paged": "lbphntc",
+    "nz-cut-blocks": "lbkphntc",
 }
 
 
@@ -49,6 +51,27 @@ def holding(layout, rows, block_size=128):
     return cache
 
 
+def hybrid(conv_order, state_dtype, heads, width, cuts):
+    """K and V, then a convolution's Q, K and V and a state, which overlay them page for page.
+
+    A page of attention is `cuts` blocks of 16 tokens. Its planes own the first two of `blocks`.
+    """
+    sizes = [5 * 3 * heads * width * 2, heads * width * width * state_dtype.itemsize]  # with 2 drafts
+    needed = 2 * 16 * heads * width * 2
+    storage = torch.full(
+        (5, cuts, max(1, -(-sum(sizes) // (cuts * needed))) * needed), 0xFF, dtype=torch.uint8
+    )
+    both = storage[..., :needed].view(torch.bfloat16).unflatten(2, (2, 16, heads, 1, width))
+    planes = [Pages(both[:, :, lines].permute(0, 3, 1, 2, 4, 5), lines) for lines in Lines]
+    conv, state = storage.flatten(1)[:, : sum(sizes)].split(sizes, dim=1)
+    conv = conv.view(torch.bfloat16)
+    conv = conv.unflatten(1, (5, -1)) if conv_order == "SD" else conv.unflatten(1, (-1, 5)).transpose(1, 2)
+    parts = [part.transpose(1, 2) for part in conv[:, :3].unflatten(2, (3, heads, width)).unbind(2)]
+    parts.append(state.view(state_dtype).unflatten(1, (heads, width, width)))
+    planes += [Pages(part[:, :, None, :, None], Lines.TOKEN) for part in parts]
+    return Cache(storage, planes, np.roll([4, 1, 3], cuts))
+
+
 class Twins:
     """Copies on a device of the whole memory under some tensors of the host's."""
 
@@ -59,9 +82,9 @@ class Twins:
     def of(self, tensor):
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in self._pairs:
-            whole = tensor.new_empty(0).set_(storage)
+            whole = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
             self._pairs[storage.data_ptr()] = (whole, whole.to(self._device, copy=True))
-        twin = self._pairs[storage.data_ptr()][1]
+        twin = self._pairs[storage.data_ptr()][1].view(tensor.dtype)
         return twin.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def upload(self):

@@ -5,7 +5,7 @@ import torch
 
 from kvbaton.kernels.reference import ReferenceKernels
 from kvbaton.kernels.wire import Encoding, Pages, Scales, run_bytes
-from tests.device.caches import LAYOUTS, Twins, empty, holding
+from tests.device.caches import LAYOUTS, Twins, empty, holding, hybrid
 from tests.kernels.caches import frame, run, same_bits
 from tests.kernels.test_round_trip import Case
 
@@ -103,6 +103,38 @@ def test_every_pair_of_dtypes_matches_the_reference(kernels, sender, receiver, c
 def test_the_wide_planes_of_mla_match_the_reference(kernels, codec, dtype, width):
     layouts = ("nd", "nd" if dtype == INT8 else "nz")
     assert_matches(kernels, codec, layouts, (dtype, dtype), layers=2, heads=(0, 1), width=width)
+
+
+@pytest.mark.parametrize(
+    ("orders", "heads", "width"),
+    [
+        (("SD", "DS"), 2, 16),
+        slow(("DS", "SD"), 2, 16),
+        slow(("SD", "SD"), 4, 128),
+        slow(("SD", "SD"), 1, 256),
+    ],
+    ids=str,
+)
+def test_the_planes_of_a_hybrid_match_the_reference(kernels, orders, heads, width):
+    """Into a cache with other blocks and a state in 16 bits, of which only the last head is sent."""
+    source = hybrid(orders[0], F32, heads, width, cuts=2)
+    generator, results = torch.Generator().manual_seed(0), []
+    for at, pages in enumerate(source.planes):
+        for block in source.blocks[:2] if at < 2 else source.blocks[2:]:
+            pages.view[block].normal_(generator=generator)
+    for kind in (ReferenceKernels, kernels):
+        target, runs = hybrid(orders[1], BF16, heads, width, cuts=3), []
+        for at, pages in enumerate(target.planes):
+            is_state = at >= 2
+            span = (0, pages.block_size, RAW) if is_state else (5, 60, C8)
+            runs.append(run(at, *span, heads=(heads - 1, heads), dtype=pages.view.dtype))
+            runs += [run(at, *span[:2], ZERO, heads=(0, heads - 1))] * is_state
+        runs, wire = frame(source, runs)
+        for some, table in ((runs[:2], slice(2)), (runs[2:], slice(2, 3))):  # each group has its own blocks
+            assert kind(source.planes).pack(some, source.blocks[table], wire)
+            kind(target.planes).unpack(some, target.blocks[table], wire)
+        results.append((wire, target.storage))
+    assert all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize("encoding", [RAW, C8], ids=lambda encoding: encoding.name)

@@ -64,3 +64,12 @@ def test_the_compiled_kernels_move_vectors_and_round_as_the_reference_does(cache
         inexact = re.findall(r"\b(?:fma\S*|\S+\.(?:approx|full|ftz)\S*|(?:mul|add|sub)\.f32\S*)", ptx)
         assert not inexact
     assert ("div.rn.f32" in kernels["pack"]) == cache.endswith("C8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("conv_order", ["SD", "DS"])
+def test_the_kernels_of_states_indexers_and_packed_rows_compile(conv_order):
+    assert set(json.loads(with_triton("tests.kernels.triton_ptx", "hybrid", conv_order))) == {
+        "pack",
+        "unpack",
+    }

@@ -27,7 +27,7 @@ Order = Literal["ND", "HND", "NZ"]
 class Ascend(Platform):
     def __init__(self, config: Any, role: Role) -> None:
         super().__init__(config, role)
-        self._owners: dict[int, str] = {}  # layer by address
+        self._owners: dict[tuple[int, int], str] = {}  # layer by cache group and address
         if role == "prefill":
             # Before the caches are allocated, since their strides depend on a layer's class.
             patches.keep_c8_off_prefill(config.compilation_config.static_forward_context)
@@ -43,7 +43,8 @@ class Ascend(Platform):
         parts = layer.cache
         if not isinstance(parts, tuple | list) or any(part.ndim != 4 for part in parts):
             raise cannot_carry(layer.name, "a cache that is no tuple of four-dimensional tensors")
-        if (owner := self._owners.setdefault(parts[0].data_ptr(), layer.name)) != layer.name:
+        # Layers of different groups do overlay one another, but never hold the same block.
+        if (owner := self._owners.setdefault((layer.group, parts[0].data_ptr()), layer.name)) != layer.name:
             raise cannot_carry(layer.name, f"memory that it takes turns to use with {owner}")
         if kind_of(layer.spec) != MLA:
             return self._grouped(layer)
@@ -87,9 +88,12 @@ class Ascend(Platform):
 
     def _latent(self, layer: Layer) -> list[Found]:
         (latent, rope), impl = _parts(layer, 2), layer.module.impl
-        if not (rope.shape[3] and getattr(impl, "use_mla_rope", True)):
-            # vllm-ascend writes such a cache as ND even where it reads it as NZ.
-            raise cannot_carry(layer.name, "MLA without rope")
+        tiled = latent.dtype == torch.int8 or getattr(impl, "enable_kv_nz", False)
+        if tiled and not (rope.shape[3] and getattr(impl, "use_mla_rope", True)):
+            raise KvbatonError(
+                f"{layer.name} is MLA without rope, which vllm-ascend may write as ND where it reads NZ: "
+                "keep this model's cache in floats, without enable_kv_nz"
+            )
         inverse = None
         if latent.dtype == torch.int8:
             inverse = self._latent_inverse(layer).expand(1, latent.shape[3]).contiguous()
@@ -100,11 +104,11 @@ class Ascend(Platform):
                 f"{layer.name} has fa_quant scales, but its cache has stayed in floats: give decode "
                 "--kv-cache-dtype int8, or name the float dtype there if that is what you want"
             )
-        order: Order = "NZ" if inverse is not None or getattr(impl, "enable_kv_nz", False) else "ND"
-        return [
-            Found("latent", 1, _pages(layer, latent, order, Lines.CHANNEL), inverse=inverse),
-            Found("rope", 1, _pages(layer, rope, order, Lines.TOKEN), exact=True),
-        ]
+        order: Order = "NZ" if tiled else "ND"
+        planes = [Found("latent", 1, _pages(layer, latent, order, Lines.CHANNEL), inverse=inverse)]
+        if rope.shape[3]:
+            planes.append(Found("rope", 1, _pages(layer, rope, order, Lines.TOKEN), exact=True))
+        return planes
 
     def _latent_inverse(self, layer: Layer) -> torch.Tensor:
         module, dtype = layer.module, self.config.model_config.dtype

@@ -70,9 +70,9 @@ def check(config: Any, role: Role, specs: Mapping[str, Any]) -> None:
 
 def _other_kind(config: Any, spec: Any) -> str | None:
     if spec.dtype not in DTYPES:
-        return f"a cache of {str(spec.dtype).removeprefix('torch.')}"
-    if getattr(spec, "tokens_per_state", 1) != 1 or getattr(spec, "compress_ratio", 1) != 1:
-        return "compressed attention"
+        return f"fp8 or another of A5's formats ({str(spec.dtype).removeprefix('torch.')})"
+    if getattr(spec, "indexer_cp_size", 1) != 1:
+        return "an indexer whose tokens are spread over the ranks"
     if (config.additional_config or {}).get("enable_kvpp"):
         return "layers spread over the ranks (enable_kvpp)"
     return next((kind for mark, kind in _OTHER_KINDS.items() if getattr(spec, mark, None)), None)

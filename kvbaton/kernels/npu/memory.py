@@ -19,14 +19,17 @@ from kvbaton.kernels.wire import Blocks, Pages
 
 Upload = Callable[[npt.NDArray[np.integer]], torch.Tensor]
 _BURST = 32  # bytes: the paged operators move multiples of this, and NZ's tiles are this wide
+_TOKENS = 16  # engines give them only blocks of a multiple of this, so a convolution's 3 rows go row by row
 
 
 class Memory:
     """One plane's aliases. Planes of one `kind` differ in nothing but their address."""
 
     def __init__(self, pages: Pages) -> None:
-        view, size, width = pages.view, pages.block_size, pages.width
+        view, width = pages.view, pages.width
         self.pages = pages
+        # The paged operators' blocks. A hybrid model's own block is several of them.
+        self.size = size = view.shape[3]
         # An axis of one element may have any stride.
         self._strides = [
             stride * (count > 1) for count, stride in zip(view.shape, view.stride(), strict=True)
@@ -43,30 +46,34 @@ class Memory:
         self.nd = self.norm = self.nz = None
         heads, page = view.shape[1], size * width
         paged = view.itemsize <= 2 and not row * view.itemsize % _BURST and span // width < 2**31
-        if not paged or token_tile or span % page:
+        if not paged or size % _TOKENS or span % page:
             return
-        whole_pages = not (block % page or head % page)
+        whole_pages = not (block % page or token_tile % page or head % page)
         if row == width:
             # With each head as a token of its own, ND and HND are the same, and any heads can be written.
             self.norm = self.rows.view(-1, size, 1, width)
-            if token == heads * width and head in (0, width) and not block % (heads * page):
+            if (
+                token == heads * width
+                and head in (0, width)
+                and not math.gcd(block, token_tile) % (heads * page)
+            ):
                 self.nd = self.rows.view(-1, size, heads, width)
         elif (token, channel_tile) == (row, size * row) and row * view.itemsize == _BURST and whole_pages:
             self.nz = self.rows.view(-1, width // row, size, row)
 
     def pages_of(self, blocks: Blocks) -> npt.NDArray[np.int32]:
-        """Blocks as `nd` numbers them."""
+        """A block table as `nd` numbers its blocks."""
         assert self.nd is not None
-        return (blocks * (self._strides[0] // self.nd[0].numel())).astype(np.int32)
+        offsets = blocks[:, None] * self._strides[0] + np.arange(self.pages.view.shape[2]) * self._strides[2]
+        return np.asarray(offsets.ravel() // self.nd[0].numel(), dtype=np.int32)
 
     def slots(self, blocks: Blocks, heads: range, tokens: range) -> npt.NDArray[np.int32]:
         """Of each token's each head, as `norm` or `nz` numbers them."""
         offsets = self._offsets(blocks, heads, tokens)
         if self.nz is None:
             return (offsets // self._row).astype(np.int32)
-        size = self.pages.block_size
-        page, within = np.divmod(offsets, size * self.pages.width)
-        return np.asarray(page * size + within // self._row, dtype=np.int32)
+        page, within = np.divmod(offsets, self.size * self.pages.width)
+        return np.asarray(page * self.size + within // self._row, dtype=np.int32)
 
     def indices(self, blocks: Blocks, heads: range, tokens: range, upload: Upload) -> torch.Tensor:
         """Into `rows`, in the order [token, head, channel]."""
@@ -85,13 +92,13 @@ def gather(
     planes: Sequence[Memory], blocks: Blocks, heads: range, tokens: range, upload: Upload
 ) -> torch.Tensor:
     """[plane, token, head, channel]"""
-    first, view, size = planes[0], planes[0].pages.view, planes[0].pages.block_size
+    first, view, size = planes[0], planes[0].pages.view, planes[0].size
     paired = len(planes) // 2 * 2 if first.nd is not None and len(heads) == view.shape[1] else 0
     skipped = tokens.start % size if paired else 0  # the operator starts at a block's first token
     tokens = range(tokens.start - skipped, tokens.stop)
     rows = view.new_empty(len(planes), len(tokens), len(heads), first.pages.width)
     if paired:
-        table = upload(first.pages_of(blocks[tokens.start // size : -(-tokens.stop // size)])[None])
+        table = upload(first.pages_of(blocks)[None, tokens.start // size : -(-tokens.stop // size)])
         lengths, starts = (upload(np.array([value], dtype=np.int32)) for value in (len(tokens), 0))
         for at in range(0, paired, 2):
             torch_npu.npu_gather_pa_kv_cache(
