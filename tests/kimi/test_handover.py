@@ -70,3 +70,16 @@ def test_a_longer_prompt_goes_on_from_both_sides_prefix_caches(pair):
     longer = body(4 * BLOCK + 9)
     hand_over(pair, {**longer, "prompt": longer["prompt"][: 2 * BLOCK + 1]}, "none", 2 * BLOCK)
     hand_over(pair, longer, "none", 2 * BLOCK + 8)
+
+
+@pytest.mark.parametrize("plane", ["latent", "conv K", "state"])
+def test_a_misplaced_plane_would_fail_these_tests(pair, plane):
+    asked, decode = body(BLOCK + 1), pair[1]
+    attempt = Attempt(*pair, asked)
+    decode.ranks("misplace", plane)
+    try:
+        attempt.offer()
+        assert gap(decode.folder, asked, attempt.collect()[1]) > TOLERANCE["c8"]
+        wait_idle(*pair)
+    finally:
+        decode.ranks("mend")
