@@ -1,6 +1,7 @@
 """vLLM's hooks on a decode worker, translated for `Claims` in the scheduler and `Receiver` in each rank."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -94,14 +95,16 @@ class DecodeConnector(Connector):
                 # A drafter that reads several tokens ahead leaves more, which only its like takes in a step.
                 missing -= answer.tail - 1
                 decodes = answer.tail <= self._grant.tail and (missing > 0 or num_computed_tokens > 0)
-                if not (decodes or self._platform.runs_whole):
+                if not (decodes or self._runs_whole):
                     self._refuse_to_prefill(request_id)
                 elif missing <= 0:
                     return 0, False
                 else:
                     return (missing, True) if self._has_room(request, num_computed_tokens) else (None, False)
-        # vLLM has one way to refuse a request that has no blocks yet: a load that fails.
-        return 1, True
+        # vLLM has one way to refuse a request that has no blocks yet: a load that fails. It passes over
+        # one that ends within a prefix hit on a part of a block.
+        block = math.lcm(*(group.block_size for group in self._groups))
+        return max(1, min(block, request.num_tokens - 1 - num_computed_tokens)), True
 
     def _has_room(self, request: Any, cached_tokens: int) -> bool:
         manager, config = self._kv_cache_manager, self._vllm_config

@@ -1,6 +1,7 @@
 """A request's blocks in vLLM's scheduler, group by group."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,11 @@ def tables_of(groups: Sequence[Group], block_ids: Sequence[Sequence[int]], stop:
 
 
 def held(groups: Sequence[Group], blocks: Any) -> int:
-    """How many of vLLM's `KVCacheBlocks` take memory."""
+    """How many of vLLM's `KVCacheBlocks` take memory. A long request's many null blocks all come first."""
     return sum(
-        sum(not block.is_null for block in some) if group.window or group.states else len(some)
+        len(list(takewhile(lambda block: not block.is_null, reversed(some))))
+        if group.window or group.states
+        else len(some)
         for group, some in zip(groups, blocks.blocks, strict=True)
     )
 

@@ -101,8 +101,8 @@ def kind_of(spec: Any, manager: str = _FULL_MANAGER) -> str:
 
 def cut_prompt(request: Any, tokens: int, cache_config: Any, config: Any) -> None:
     """Make a request that has not been scheduled end after so many tokens."""
-    for field in ("prompt_token_ids", "_all_token_ids"):
-        if (values := getattr(request, field)) is not None:
+    for field in ("prompt_token_ids", "_all_token_ids", "prompt_is_token_ids"):
+        if (values := getattr(request, field, None)) is not None:
             del values[tokens:]
     if request.prompt_embeds is not None:
         request.prompt_embeds = request.prompt_embeds[:tokens]

@@ -130,3 +130,46 @@ def test_weights_are_known_by_content_and_a_hundredth_of_it_changed_shows(tmp_pa
     (tmp_path / "tuned").write_bytes(weights)
     first, copy, tuned = (sample_weights([tmp_path / name]) for name in ("a", "copy", "tuned"))
     assert first == copy != tuned
+
+
+def test_a_cut_prompt_loses_its_end_in_every_field_that_a_runner_reads():
+    from vllm import SamplingParams
+    from vllm.v1.request import Request
+
+    from kvbaton.engine.versions import cut_prompt
+
+    mixed = {"prompt_embeds": torch.zeros(4, 8), "prompt_is_token_ids": [True, False, False, True]}
+    request = Request("id", [1, 0, 0, 2], SamplingParams(), None, **mixed)
+    cut_prompt(request, 3, None, None)
+    fields = ("prompt_token_ids", "all_token_ids", *mixed)
+    assert {request.num_tokens, request.num_prompt_tokens, *(len(getattr(request, f)) for f in fields)} == {3}
+
+
+def test_decode_has_no_layer_hook_so_vllm_may_capture_its_whole_forward_pass():
+    from kvbaton.decode_worker.connector import DecodeConnector
+
+    # For a connector that says yes, vLLM turns FULL_DECODE_ONLY into piecewise graphs.
+    assert not DecodeConnector.requires_piecewise_for_cudagraph({})
+    assert not {"start_load_kv", "wait_for_layer_load", "save_kv_layer"} & vars(DecodeConnector).keys()
+
+
+def drafts(method, numbers, layers=2):
+    """Which of an engine's attention layers, numbered so in the order of their making, count as a drafter's."""
+    from kvbaton.engine import discovery
+
+    names = dict.fromkeys(f"model.layers.{number}.attn{index}" for index, number in enumerate(numbers))
+    config = SimpleNamespace(
+        speculative_config=SimpleNamespace(method=method),
+        model_config=SimpleNamespace(get_total_num_hidden_layers=lambda: layers),
+        parallel_config=SimpleNamespace(tensor_parallel_size=1),
+        compilation_config=SimpleNamespace(static_forward_context=names),
+    )
+    stated = dict.fromkeys(names, SimpleNamespace(spec=SimpleNamespace(num_kv_heads=2)))
+    return [layer.draft for layer in discovery._layers(config, stated, names)]
+
+
+def test_a_looped_models_layers_are_never_taken_for_a_drafters():
+    assert drafts("eagle", [0, 1, 2]) == drafts("mtp", [0, 1, 0]) == [False, False, True]
+    assert not any(drafts("ngram", [0, 2, 1, 3]))
+    with pytest.raises(KvbatonError, match="cannot tell its drafter's layers"):
+        drafts("eagle", [0, 2, 1, 3, 4])
