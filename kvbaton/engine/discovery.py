@@ -29,6 +29,7 @@ from kvbaton.kv_transfer.rank import Cache
 
 # vLLM's name for the layer that `extract_hidden_states` fills. What it holds is no KV, and never travels.
 _HIDDEN_STATES = "cache_only_layers"
+_WITHOUT_KV = ("extract_hidden_states", "medusa", "ngram", "ngram_gpu", "suffix")  # methods of speculation
 
 
 def check_supported(platform: Platform, cache_config: Any) -> None:
@@ -81,17 +82,26 @@ def _layers(config: Any, stated: Mapping[str, CacheLayer], caches: Mapping[str, 
     speculation, model, latest, draft = config.speculative_config, config.model_config, 0, False
     modules = config.compilation_config.static_forward_context
     marked = {name for name, module in modules.items() if getattr(module, "is_draft_layer", False)}
+    drafted: set[int] = set()
     for name, module in modules.items():
         if name not in caches or name not in stated or getattr(module, "kv_sharing_target_layer_name", None):
             continue
         number = int(match[1]) if (match := re.search(r"\.(\d+)(\.|$)", name)) else latest
         if marked:
             draft = name in marked
-        elif speculation and not draft:
+        elif speculation and speculation.method not in _WITHOUT_KV and not draft:
             # The first runner marks none. They are made last, and numbered on from the model's or afresh.
             afresh = number < latest or re.search(r"(^|\.)(draft_model|mtp)\.", name)
             draft = bool(afresh or number >= model.get_total_num_hidden_layers())
         latest = number
+        if draft and not marked:
+            drafted.add(number)
+            # A looped model's own numbers fall back too, and its layers must never be left as zeros.
+            if len(drafted) > model.get_total_num_hidden_layers():
+                raise KvbatonError(
+                    "this model numbers its layers out of order, so kvbaton cannot tell its drafter's layers "
+                    "from its own: use n-gram speculation, or none"
+                )
         heads = _kv_heads(config, stated[name].spec, None if draft else number)
         yield Layer(name, module, stated[name].spec, caches[name], heads, draft, stated[name].group)
 

@@ -75,7 +75,7 @@ def pretending(role, *args):
     """In the mode, but for batch invariance. So it is reproducible only for one request at a time."""
     args = ("--worker-cls", "tests.engine.declaring.Worker", *args)
     env = (("VLLM_BATCH_INVARIANT", "0"),)
-    return engines.Wanted(role, args=args, env=env, deployment='{"deterministic": true}', forked=True)
+    return engines.Wanted(role, args=args, env=env, deployment='{"deterministic": true}')
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
 
 def exporting(folder, layers, tp=1, model="six-heads", args=()):
     states = {"layers": layers, "path": str(folder)}
-    return Wanted("prefill", tp, model, args, deployment=json.dumps({"hiddenStates": states}), forked=True)
+    return Wanted("prefill", tp, model, args, deployment=json.dumps({"hiddenStates": states}))
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def serving(pool, folder, *wanted):
 @pytest.fixture
 def fleet(pool, folder):
     prefill = exporting(folder, LAYERS, 2, args=(*CHUNKED, *NO_TOKENIZER, "--block-size", "32"))
-    with serving(pool, folder, prefill, Wanted("decode", args=NO_TOKENIZER, forked=True)) as fleet:
+    with serving(pool, folder, prefill, Wanted("decode", args=NO_TOKENIZER)) as fleet:
         yield fleet
 
 
@@ -164,8 +164,8 @@ def test_a_folder_that_cannot_be_written_is_an_error_that_names_it(fleet):
 def test_a_hybrid_models_output_is_unchanged_and_its_states_cover_the_whole_prompt(pool, folder):
     args, layers = (*CHUNKED, *NO_TOKENIZER, "--dtype", "bfloat16"), [0, 1, 2, 4]
     # So that it cuts the same chunks: on a CPU, the other's prefix cache is turned off for it.
-    plain = Wanted("prefill", 2, "delta", (*args, "--no-enable-prefix-caching"), forked=True)
-    wanted = exporting(folder, layers, 2, "delta", args), Wanted("decode", 1, "delta", args, forked=True)
+    plain = Wanted("prefill", 2, "delta", (*args, "--no-enable-prefix-caching"))
+    wanted = exporting(folder, layers, 2, "delta", args), Wanted("decode", 1, "delta", args)
     *_, plain = pool.get(*wanted, plain)
     prompts = [tokens(length, seed=length) for length in (2, 129, 450)]
     with (
@@ -192,7 +192,7 @@ def test_a_hybrid_models_output_is_unchanged_and_its_states_cover_the_whole_prom
 @pytest.mark.parametrize("model", ["mla", "shared"])
 def test_other_kinds_of_cache_hand_over_beside_the_states(pool, folder, model):
     prefill = exporting(folder, [1, 3], 1, model, NO_TOKENIZER)
-    with serving(pool, folder, prefill, Wanted("decode", 1, model, NO_TOKENIZER, forked=True)) as fleet:
+    with serving(pool, folder, prefill, Wanted("decode", 1, model, NO_TOKENIZER)) as fleet:
         prompt = tokens(450)
         answer = ask(fleet.url, request(prompt))
         check(fleet, answer, prompt, [1, 3])

@@ -154,7 +154,7 @@ def test_decode_has_no_layer_hook_so_vllm_may_capture_its_whole_forward_pass():
 
 
 def drafts(method, numbers, layers=2):
-    """Which of an engine's attention layers, numbered so in the order of their making, count as a drafter's."""
+    """Which attention layers, made in the order of these numbers, count as a drafter's."""
     from kvbaton.engine import discovery
 
     names = dict.fromkeys(f"model.layers.{number}.attn{index}" for index, number in enumerate(numbers))
@@ -164,7 +164,7 @@ def drafts(method, numbers, layers=2):
         parallel_config=SimpleNamespace(tensor_parallel_size=1),
         compilation_config=SimpleNamespace(static_forward_context=names),
     )
-    stated = dict.fromkeys(names, SimpleNamespace(spec=SimpleNamespace(num_kv_heads=2)))
+    stated = dict.fromkeys(names, SimpleNamespace(spec=SimpleNamespace(num_kv_heads=2), group=0))
     return [layer.draft for layer in discovery._layers(config, stated, names)]
 
 
