@@ -1,17 +1,14 @@
 """Asking an engine of a Kimi checkpoint, and judging its answer."""
 
-import functools
 import math
 
 from tests.engine.handover import request, tokens
-from tests.engines import Wanted, call
+from tests.engines import call
 from tests.kimi import reference
 
 BLOCK = 128
 STEPS = 6
 EXACT = 2e-3  # between two ways to the same logprob in fp32
-
-forked = functools.partial(Wanted, forked=True)
 
 
 def body(length, **fields):

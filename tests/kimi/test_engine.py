@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from tests.engines import CHUNKED, MODEL, call, metrics
-from tests.kimi.answers import BLOCK, EXACT, ask, body, cached, forked, gap, generated
+from tests.engines import CHUNKED, MODEL, Wanted, call, metrics
+from tests.kimi.answers import BLOCK, EXACT, ask, body, cached, gap, generated
 
 pytestmark = pytest.mark.engine(turn=90)
 
@@ -21,9 +21,9 @@ def slow(name, wanted):
 @pytest.mark.parametrize(
     "wanted",
     [
-        pytest.param(forked("plain", 1, "k3", CHUNKED), id="k3"),
-        slow("kimi-linear-tp2", forked("plain", 2, "linear", CHUNKED, CHANNELS_FIRST)),
-        slow("nested-tp4", forked("plain", 4, "k3-nested", CHUNKED)),
+        pytest.param(Wanted("plain", 1, "k3", CHUNKED), id="k3"),
+        slow("kimi-linear-tp2", Wanted("plain", 2, "linear", CHUNKED, CHANNELS_FIRST)),
+        slow("nested-tp4", Wanted("plain", 4, "k3-nested", CHUNKED)),
     ],
 )
 def test_a_batch_has_the_references_logprobs_cold_and_from_the_prefix_cache(kimi, wanted):
@@ -46,7 +46,7 @@ def test_a_batch_has_the_references_logprobs_cold_and_from_the_prefix_cache(kimi
 
 @pytest.mark.slow
 def test_an_image_is_refused(kimi):
-    (engine,) = kimi.get(forked("plain", 4, "k3-nested", CHUNKED))
+    (engine,) = kimi.get(Wanted("plain", 4, "k3-nested", CHUNKED))
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
     status, answer = call(
         f"{engine.url}/v1/chat/completions",

@@ -3,20 +3,20 @@
 import pytest
 
 from tests.engine.handover import TOLERANCE, Attempt
-from tests.engines import CHUNKED, metrics, wait_idle
-from tests.kimi.answers import BLOCK, EXACT, ask, body, cached, forked, gap, generated
+from tests.engines import CHUNKED, Wanted, metrics, wait_idle
+from tests.kimi.answers import BLOCK, EXACT, ask, body, cached, gap, generated
 
 pytestmark = [pytest.mark.engine(turn=91), pytest.mark.slow]
 
 # Each side in turn has the larger blocks, or the other layout of the convolution's state.
 PAIRS = {
     "4-to-1": (
-        forked("prefill", 4, "k3", (*CHUNKED, "--block-size", str(2 * BLOCK))),
-        forked("decode", 1, "k3", CHUNKED),
+        Wanted("prefill", 4, "k3", (*CHUNKED, "--block-size", str(2 * BLOCK))),
+        Wanted("decode", 1, "k3", CHUNKED),
     ),
     "1-to-2": (
-        forked("prefill", 1, "k3", CHUNKED),
-        forked("decode", 2, "k3", CHUNKED, (("VLLM_SSM_CONV_STATE_LAYOUT", "DS"),)),
+        Wanted("prefill", 1, "k3", CHUNKED),
+        Wanted("decode", 2, "k3", CHUNKED, (("VLLM_SSM_CONV_STATE_LAYOUT", "DS"),)),
     ),
 }
 # In float32: a token of two MLA layers, and three KDA layers' 3 rows of Q, K and V and their matrices.
