@@ -101,6 +101,6 @@ def test_scales_with_a_float_decode_or_on_prefill_stop_the_worker(monkeypatch, r
     from kvbaton.engine.platforms.cpu import Cpu
 
     monkeypatch.setenv(SCALES_VARIABLE, "scales")
-    Cpu(SimpleNamespace(), "decode").check({"layers.3": spec(dtype=torch.int8)})
+    Cpu(SimpleNamespace(speculative_config=None), "decode").check({"layers.3": spec(dtype=torch.int8)})
     with pytest.raises(KvbatonError, match=cure):
-        Cpu(SimpleNamespace(), role).check({"layers.3": spec(dtype=dtype)})
+        Cpu(SimpleNamespace(speculative_config=None), role).check({"layers.3": spec(dtype=dtype)})
