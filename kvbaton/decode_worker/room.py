@@ -8,9 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kvbaton.kv_transfer.groups import Group
-
-# Most requests state no limit, so to keep room for whole answers would leave most of the cache empty.
-HEADROOM_TOKENS = 512
+from kvbaton.protocol.descriptor import HEADROOM_TOKENS
 
 
 @dataclass(frozen=True)

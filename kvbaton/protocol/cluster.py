@@ -35,3 +35,6 @@ SETTLE_SECONDS = 5
 
 # Starts the last line that a failing pod prints, which is then its cause in the resource's status.
 ERROR_PREFIX = "kvbaton: error: "
+
+# By default, the requests that may wait in a router for room on decode.
+MAX_QUEUE = 128

@@ -12,6 +12,10 @@ Role = Literal["prefill", "decode"]
 # vllm-ascend's name for its pull connector. vLLM calls its own MooncakeConnector.
 ASCEND_PULL = "MooncakeConnectorV1"
 
+# The room that decode keeps for a request's answer. Most requests state no limit, so to keep room for whole
+# answers would leave most of the cache empty.
+HEADROOM_TOKENS = 512
+
 
 class Compatibility(msgspec.Struct, frozen=True):
     """All that two workers must share for one's cache to mean the same to the other.
@@ -52,6 +56,8 @@ class Descriptor(msgspec.Struct, frozen=True):
     revision: str = ""
     draining: bool = False  # it finishes what it has, and is to be sent no more
     exporter: str = ""  # the control address of the rank that writes hidden states, if there is one
+    seats: int = 256  # the requests that one data-parallel rank runs at once
+    cache_tokens: int = 0  # what one such rank's cache holds; 0 if that is not known
 
 
 def peer_of(role: Role) -> Role:

@@ -3,40 +3,18 @@
 import asyncio
 import hashlib
 import hmac
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvbaton.router import roster
+from kvbaton.router.asgi import JSON_HEADERS, respond
 from kvbaton.router.config import RouterConfig
 from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.errors import error_json
-from kvbaton.router.fleet import Fleet
-from kvbaton.router.handover import Handovers
-from kvbaton.router.legs import CHAT_PATH, COMPLETIONS_PATH
-from kvbaton.router.metrics import Metrics
-from kvbaton.router.relay import JSON_HEADERS, Relay, respond
+from kvbaton.router.legs import GENERATION_PATHS
+from kvbaton.router.relay import Relay
 from kvbaton.router.routes import public_routes
-from kvbaton.router.upstream import Upstream
 
 _OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
-
-
-@asynccontextmanager
-async def dispatching(config: RouterConfig) -> AsyncIterator[Dispatcher]:
-    """All that lies behind the ports. It follows its workers for the length of the block."""
-    upstream = Upstream(config.secret)
-    fleet = Fleet(upstream)
-    handovers = Handovers(fleet, upstream, config.codec)
-    async with upstream, fleet.polling(), AsyncExitStack() as stack:
-        if config.discovery:
-            from kvbaton.router.discovery import discovering  # Kubernetes' client is slow to import
-
-            await stack.enter_async_context(discovering(config.discovery, fleet))
-        else:
-            fleet.enrol(roster.of_urls(config.prefill, config.decode))
-        yield Dispatcher(fleet, upstream, handovers, Metrics(fleet), splits=config.split == "always")
 
 
 def create_app(config: RouterConfig, dispatcher: Dispatcher, draining: asyncio.Event) -> ASGIApp:
@@ -47,7 +25,7 @@ def create_app(config: RouterConfig, dispatcher: Dispatcher, draining: asyncio.E
         if key and scope["path"] not in _OPEN_PATHS and not _presents(scope, key):
             error = error_json(401, "Send the API key as `Authorization: Bearer KEY`.")
             await respond(send, 401, [*JSON_HEADERS, (b"www-authenticate", b"Bearer")], error)
-        elif scope["path"] not in (COMPLETIONS_PATH, CHAT_PATH):
+        elif scope["path"] not in GENERATION_PATHS:
             await routes(scope, receive, send)
         elif scope["method"] != "POST":
             await respond(

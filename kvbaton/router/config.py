@@ -1,8 +1,10 @@
 """What a router is told at start."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
+from kvbaton.protocol.cluster import MAX_QUEUE
 from kvbaton.protocol.transfer import Codec
 
 
@@ -23,3 +25,5 @@ class RouterConfig:
     api_key: str | None = field(default=None, repr=False)
     secret: bytes = field(default=b"", repr=False)
     discovery: Discovery | None = None  # in place of the URLs
+    api_key_file: Path | None = None  # more keys, one to a line
+    max_queue: int = MAX_QUEUE

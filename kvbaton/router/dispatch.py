@@ -190,12 +190,14 @@ class Dispatcher:
             if reason and not tried:
                 self._count_fallback(reason, why)
             attempts.model, tried = worker.model, True
-            attempts.scope.enter_context(self.fleet.loading(worker))
+            claim = self.fleet.claim(worker, attempts.scope, computes=True)
             try:
                 answer = await self._ask_whole(worker, attempts.request, attempts)
             except WorkerError as error:
                 fault = faults.of_error(worker, "whole", error)
             else:
+                if answer.code == 200:
+                    claim.result()
                 if answer.code < 500:
                     return Reply(answer, worker)
                 fault = faults.of_answer(worker, "whole", answer)

@@ -3,15 +3,17 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import ExitStack, asynccontextmanager
 
 import msgspec
 
 from kvbaton.protocol.descriptor import Descriptor, Role, difference
+from kvbaton.protocol.prefixes import UNKNOWN, Prompt
 from kvbaton.protocol.routes import DESCRIPTOR_PATH, SECRET_VARIABLE
 from kvbaton.router.errors import LateError, NotListeningError, WorkerError
 from kvbaton.router.links import Links
+from kvbaton.router.load import Claim
 from kvbaton.router.member import Member
 from kvbaton.router.placement import Worker, place_pair
 from kvbaton.router.roster import Listing
@@ -66,10 +68,9 @@ class Fleet:
                 member.poll.cancel()
         self._name_model()
 
-    def snapshot(self) -> list[Worker]:
-        """The workers in rotation."""
-        members = self.members.values()
-        return [worker for member in members if not member.hold and (worker := member.worker())]
+    def snapshot(self, prompt: Prompt = UNKNOWN) -> list[Worker]:
+        """The ranks of the workers in rotation."""
+        return [rank for member in self.members.values() if not member.hold for rank in member.ranks(prompt)]
 
     def in_rotation(self, worker: Worker) -> bool:
         """Whether a worker from an earlier snapshot takes traffic, and has not restarted or been replaced."""
@@ -85,16 +86,12 @@ class Fleet:
         """Whether every worker that may take traffic does, so that no other router could do better."""
         return self.enrolled and all(m.health == "ready" or m.hold for m in self.members.values())
 
-    @contextmanager
-    def loading(self, worker: Worker) -> Iterator[None]:
-        """Count one request against a worker's rank for the length of the block. Enter it on placing."""
-        loads, rank = self.members[worker.id].loads, worker.rank
-        loads[rank] = (loads[rank][0] + 1, next(self._turns))
-        try:
-            yield
-        finally:
-            inflight, last_turn = loads[rank]
-            loads[rank] = (inflight - 1, last_turn)
+    def claim(self, worker: Worker, scope: ExitStack, *, computes: bool) -> Claim:
+        """Count one request against a rank until `scope` closes. Call it on placing."""
+        load = self.members[worker.id].loads[worker.rank]
+        claim = Claim(load, next(self._turns), worker.uncached, computes=computes)
+        scope.callback(claim.close)
+        return claim
 
     def unreachable(self, worker: Worker) -> None:
         """Leave it out until it answers a poll. Having no load, it would draw every request until then."""

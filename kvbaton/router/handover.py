@@ -49,11 +49,12 @@ class Handovers:
         """
         # Never the client's request id, which may be reused or guessed.
         transfer_id = secrets.token_hex(16)
-        scope.enter_context(self.fleet.loading(pair.decode))
+        claim = self.fleet.claim(pair.decode, scope, computes=False)
         self.fleet.links.tried(pair)
         began = time.monotonic()
         run = self._in_turn if pair.prefill.descriptor.compatibility.is_upstream else self._together
         handover = await run(pair, request, transfer_id, scope, probing)
+        claim.result()
         self.fleet.links.worked(pair, began)
         if probing:
             await handover.prefill.reply()
@@ -144,7 +145,7 @@ class Handovers:
         if left and (other := place_decode(self.fleet.snapshot(), source)):
             target = other
             scope.close()
-            scope.enter_context(self.fleet.loading(target))
+            self.fleet.claim(target, scope, computes=False)
         answer = await self._decode(target, request, legs.decode_leg(request, params), scope)
         if answer.code != 200:  # there are no receipts, so either may be at fault
             raise AttemptError(faults.described(target, answer), "transfer", source, target)

@@ -11,6 +11,7 @@ from kvbaton.router.placement import Worker
 
 COMPLETIONS_PATH = "/v1/completions"
 CHAT_PATH = "/v1/chat/completions"
+GENERATION_PATHS = frozenset({COMPLETIONS_PATH, CHAT_PATH})
 
 # All that says how much is generated, or how it is delivered. The rest may shape the prompt, so it stays.
 _CUT = frozenset({"max_tokens", "max_completion_tokens", "min_tokens", "stream", "stream_options"})

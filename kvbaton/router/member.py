@@ -1,11 +1,14 @@
 """One worker that the router knows: how it is listed, the last that was heard from it, and its load."""
 
 import asyncio
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from kvbaton.protocol.descriptor import Descriptor, Role
-from kvbaton.router.placement import Load, Worker, place_rank
+from kvbaton.protocol.prefixes import UNKNOWN, Prompt
+from kvbaton.router.load import Load
+from kvbaton.router.placement import Rank, Worker, seen
 from kvbaton.router.roster import Hold, Listing
 
 Health = Literal["starting", "ready", "down", "misconfigured"]
@@ -44,7 +47,7 @@ class Member:
 
     @property
     def inflight(self) -> int:
-        return sum(inflight for inflight, _ in self.loads)
+        return sum(load.inflight for load in self.loads)
 
     @property
     def hold(self) -> Hold | None:
@@ -68,20 +71,24 @@ class Member:
         return _HOLDS[hold] if hold and hold == self.state else self.problem
 
     def answered(self, descriptor: Descriptor) -> None:
+        if self.descriptor and self.descriptor.boot_id != descriptor.boot_id:
+            for load in self.loads:
+                load.restarted()
         self.health, self.descriptor = "ready", descriptor
         self.doubted, self.refuses, self.silence = False, False, 0
-        self.loads += [(0, 0)] * (len(descriptor.endpoints) - len(self.loads))
+        self.loads += [Load() for _ in descriptor.endpoints[len(self.loads) :]]
 
     def is_still(self, worker: Worker) -> bool:
         """Whether this is the process that an earlier snapshot saw, and not its successor."""
         boot_id = self.descriptor.boot_id if self.descriptor else None
         return (self.listing.url, boot_id) == (worker.url, worker.descriptor.boot_id)
 
-    def worker(self, *, last_rank: bool = False) -> Worker | None:
-        """Its least loaded rank or its last, if it answers, whether or not it is in rotation."""
-        if self.health != "ready" or self.descriptor is None:
-            return None
-        ranks, listing = len(self.descriptor.endpoints), self.listing
-        rank = ranks - 1 if last_rank or ranks == 1 else place_rank(self.loads[:ranks])
-        inflight, last_turn = self.loads[rank]
-        return Worker(listing.id, listing.url, self.descriptor, inflight, last_turn, rank, self.doubted)
+    def ranks(self, prompt: Prompt = UNKNOWN, held: Mapping[Rank, int] = {}) -> list[Worker]:
+        """Its data-parallel ranks, if it answers, whether or not it is in rotation."""
+        if self.health != "ready" or (about := self.descriptor) is None:
+            return []
+        name, url = self.listing.id, self.listing.url
+        return [
+            seen(name, url, about, rank, self.loads[rank], prompt, held.get((name, rank), 0), self.doubted)
+            for rank in range(len(about.endpoints))
+        ]

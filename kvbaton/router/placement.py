@@ -5,38 +5,49 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 
 from kvbaton.protocol.descriptor import Compatibility, Descriptor, Role
+from kvbaton.protocol.prefixes import UNKNOWN, Prompt
+from kvbaton.router.load import Load
 
-# Of one data-parallel rank: its requests in flight, and the fleet's count of placements at its last.
-Load = tuple[int, int]
+Rank = tuple[str, int]  # a worker's id, and one of its data-parallel ranks
 
 
 class Worker(msgspec.Struct, frozen=True):
-    """A worker at one moment, seen as the data-parallel rank that would take its next request.
-
-    The load is that rank's alone, so an engine's share of the requests goes with its number of ranks.
-    """
+    """One data-parallel rank of a worker, at one moment and for one request. Each rank has its own cache."""
 
     id: str
     url: str
     descriptor: Descriptor
-    inflight: int = 0
-    last_turn: int = 0  # the fleet's count of placements when it was last chosen
+    inflight: int = 0  # this, `last_turn`, `backlog`, `free` and `cold` are those of its `Load`
+    last_turn: int = 0
     rank: int = 0
     doubted: bool = False  # it may have just died, and having no load would then draw every request
+    backlog: int = 0
+    free: int | None = None
+    cold: bool = False
+    prompt: Prompt = UNKNOWN
+    held: int = 0  # the prompt's first tokens that its cache has, or will have from requests on their way
 
     @property
     def model(self) -> str:
         return self.descriptor.compatibility.model
 
+    @property
+    def uncached(self) -> int:
+        return self.prompt.tokens - self.held
+
+
+def seen(
+    name: str, url: str, about: Descriptor, rank: int, load: Load, prompt: Prompt, held: int, doubted: bool
+) -> Worker:
+    return Worker(
+        *(name, url, about, load.inflight, load.last_turn, rank, doubted),
+        *(load.backlog, load.free, load.cold, prompt, held),
+    )
+
 
 class Pair(msgspec.Struct, frozen=True):
     prefill: Worker
     decode: Worker
-
-
-def place_rank(loads: Sequence[Load]) -> int:
-    """The least loaded of an engine's ranks. Among equals, the one that has waited longest."""
-    return loads.index(min(loads))
 
 
 def place_pair(workers: Iterable[Worker], suspects: Sequence[str] = ()) -> Pair | None:

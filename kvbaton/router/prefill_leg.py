@@ -35,7 +35,7 @@ class PrefillLeg:
         self.answer: Answer | None = None
         self.failure: Failure | None = None
         self._held = ExitStack()
-        self._held.enter_context(fleet.loading(worker))
+        self._claim = fleet.claim(worker, self._held, computes=True)
         self._task = asyncio.create_task(self._run(upstream, request, body, on_failure))
 
     def drop(self) -> None:
@@ -81,6 +81,8 @@ class PrefillLeg:
                 self.failure = faults.of_error(self.worker, "prefill", error)
             else:
                 self.failure = faults.of_prefill(self.worker, answer)
-                self.answer = None if self.failure else answer
+                if not self.failure:
+                    self.answer = answer
+                    self._claim.result()
         if self.failure and on_failure:
             await on_failure(self.failure)

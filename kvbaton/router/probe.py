@@ -69,11 +69,10 @@ async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeR
     for member in (prefill, decode):
         if handovers.fleet.members.get(member.id) is not member:
             return replace(result, reason=f"{member.id} has left the fleet")
+        if member.health != "ready":
+            return replace(result, reason=f"{member.id} {member.problem}")
     # An engine's last rank is on the node farthest from its API, so it has the most that can be wrong.
-    source, target = prefill.worker(last_rank=True), decode.worker(last_rank=True)
-    if source is None or target is None:
-        absent = prefill if source is None else decode
-        return replace(result, reason=f"{absent.id} {absent.problem}")
+    source, target = prefill.ranks()[-1], decode.ranks()[-1]
     ours, theirs = source.descriptor, target.descriptor
     upstream = theirs.compatibility.is_upstream
     result = replace(result, transport=theirs.transport, codec="none" if upstream else result.codec)

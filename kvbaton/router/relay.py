@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from kvbaton.router import body, events
+from kvbaton.router.asgi import JSON_HEADERS, read_body, respond
 from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.errors import ApiError, error_json
 from kvbaton.router.legs import Request
@@ -25,27 +26,6 @@ log = logging.getLogger(__name__)
 _FORWARDED_HEADERS = frozenset(
     {b"content-type", b"traceparent", b"tracestate", b"x-request-id", b"x-session-id", b"x-vllm-priority"}
 )
-JSON_HEADERS = [(b"content-type", b"application/json")]
-
-
-async def read_body(scope: Scope, receive: Receive) -> bytes:
-    size = next((int(value) for name, value in scope["headers"] if name == b"content-length"), 0)
-    parts, received = [], 0
-    while max(size, received) <= body.MAX_BYTES:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        parts.append(message.get("body", b""))
-        received += len(parts[-1])
-        if received <= body.MAX_BYTES and not message.get("more_body"):
-            return b"".join(parts)
-    raise ApiError(413, f"The request body is larger than {body.MAX_BYTES // 2**20} MiB.")
-
-
-async def respond(send: Send, status: int, headers: list[tuple[bytes, bytes]], content: bytes) -> None:
-    headers = [*headers, (b"content-length", b"%d" % len(content))]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": content})
 
 
 class Relay:

@@ -14,13 +14,13 @@ from kvbaton.protocol.cluster import HEALTH_PATH, READY_PATH
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.transfer import Codec
 from kvbaton.router import body
+from kvbaton.router.asgi import read_body
 from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.errors import ApiError, error_json
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.member import Member
 from kvbaton.router.models import list_models
 from kvbaton.router.probe import probe
-from kvbaton.router.relay import read_body
 
 
 def public_routes(dispatcher: Dispatcher, draining: asyncio.Event) -> FastAPI:

@@ -8,11 +8,16 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from kvbaton.protocol.cluster import SETTLE_SECONDS
-from kvbaton.router.app import create_app, dispatching
+from kvbaton.router import roster
+from kvbaton.router.app import create_app
 from kvbaton.router.config import RouterConfig
+from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.fleet import Fleet
+from kvbaton.router.handover import Handovers
 from kvbaton.router.listener import Listener
+from kvbaton.router.metrics import Metrics
 from kvbaton.router.routes import control_routes
+from kvbaton.router.upstream import Upstream
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +39,28 @@ class Router:
 
 
 @asynccontextmanager
+async def _dispatching(config: RouterConfig) -> AsyncIterator[Dispatcher]:
+    """All that lies behind the ports. It follows its workers for the length of the block."""
+    upstream = Upstream(config.secret)
+    fleet = Fleet(upstream)
+    handovers = Handovers(fleet, upstream, config.codec)
+    async with upstream, fleet.polling(), AsyncExitStack() as stack:
+        if config.discovery:
+            from kvbaton.router.discovery import discovering  # Kubernetes' client is slow to import
+
+            await stack.enter_async_context(discovering(config.discovery, fleet))
+        else:
+            fleet.enrol(roster.of_urls(config.prefill, config.decode))
+        yield Dispatcher(fleet, upstream, handovers, Metrics(fleet), splits=config.split == "always")
+
+
+@asynccontextmanager
 async def serving(
     config: RouterConfig, *front: socket.socket, control: socket.socket | None = None
 ) -> AsyncIterator[Router]:
     """Serve on bound sockets, and close them on exit. Requests that outlast a short grace get an error."""
     draining = asyncio.Event()
-    async with dispatching(config) as dispatcher, AsyncExitStack() as stack:
+    async with _dispatching(config) as dispatcher, AsyncExitStack() as stack:
         if control:
             await stack.enter_async_context(Listener(control_routes(dispatcher, draining), control))
         public = await stack.enter_async_context(Listener(create_app(config, dispatcher, draining), *front))

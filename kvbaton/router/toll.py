@@ -41,7 +41,7 @@ class Toll:
             return True
         with ExitStack() as held:
             for worker in chosen:
-                held.enter_context(self._fleet.loading(worker))  # or all who retry now would choose the same
+                self._fleet.claim(worker, held, computes=False)  # or all who retry now would choose the same
             # One that died along with the last, as on the same node, must not be held against the request.
             await self._fleet.check(self._had.union(worker.id for worker in chosen).difference(missing))
             if len(self._missing()) > 1:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from kvbaton.router.placement import Worker, place_decode, place_pair, place_rank, place_whole
+from kvbaton.router.placement import Worker, place_decode, place_pair, place_whole
 from tests.router.fake_worker import COMPATIBILITY, descriptor
 
 
@@ -53,10 +53,6 @@ def test_a_whole_request_prefers_decode_unless_decode_failed_it_or_cannot():
     assert place_whole(workers, ["d1"]).id == "d0"
     assert place_whole(workers, ["d0", "d1"]).id == "p"
     assert place_whole([unable]) is None
-
-
-def test_the_rank_is_the_least_loaded_and_among_those_the_longest_idle():
-    assert place_rank([(2, 1), (1, 9), (1, 5), (3, 0)]) == 2
 
 
 def test_a_second_decode_must_be_able_to_collect_from_the_same_prefill():

@@ -1,0 +1,29 @@
+"""Reading a request's body and sending a whole response, in bare ASGI."""
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from kvbaton.router import body
+from kvbaton.router.errors import ApiError
+
+JSON_HEADERS = [(b"content-type", b"application/json")]
+
+
+async def read_body(scope: Scope, receive: Receive) -> bytes:
+    size = next((int(value) for name, value in scope["headers"] if name == b"content-length"), 0)
+    parts, received = [], 0
+    while max(size, received) <= body.MAX_BYTES:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        parts.append(message.get("body", b""))
+        received += len(parts[-1])
+        if received <= body.MAX_BYTES and not message.get("more_body"):
+            return b"".join(parts)
+    raise ApiError(413, f"The request body is larger than {body.MAX_BYTES // 2**20} MiB.")
+
+
+async def respond(send: Send, status: int, headers: list[tuple[bytes, bytes]], content: bytes) -> None:
+    headers = [*headers, (b"content-length", b"%d" % len(content))]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": content})
