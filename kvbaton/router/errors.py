@@ -13,9 +13,10 @@ def error_json(status: int, message: str) -> bytes:
 class ApiError(Exception):
     """Ends a request. The client gets the status and the message."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, retry_after: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.retry_after = retry_after  # seconds
 
 
 class WorkerError(Exception):
