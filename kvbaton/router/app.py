@@ -1,8 +1,8 @@
 """The public port as one ASGI app: the key check, then the completion path or the other routes."""
 
 import asyncio
-import hashlib
-import hmac
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -10,20 +10,35 @@ from kvbaton.router.asgi import JSON_HEADERS, respond
 from kvbaton.router.config import RouterConfig
 from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.errors import error_json
+from kvbaton.router.keys import Keys
 from kvbaton.router.legs import GENERATION_PATHS
 from kvbaton.router.relay import Relay
 from kvbaton.router.routes import public_routes
 
 _OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
+_NO_KEY = "Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+
+
+@asynccontextmanager
+async def front_door(
+    config: RouterConfig, dispatcher: Dispatcher, draining: asyncio.Event
+) -> AsyncIterator[ASGIApp]:
+    """The app, which follows the file of keys for the length of the block."""
+    keys = Keys(config.api_key, config.api_key_file)
+    async with keys.following():
+        yield _app(keys, dispatcher, draining)
 
 
 def create_app(config: RouterConfig, dispatcher: Dispatcher, draining: asyncio.Event) -> ASGIApp:
+    return _app(Keys(config.api_key, config.api_key_file), dispatcher, draining)
+
+
+def _app(keys: Keys, dispatcher: Dispatcher, draining: asyncio.Event) -> ASGIApp:
     routes, metrics = public_routes(dispatcher, draining), dispatcher.metrics
-    key = _digest(config.api_key.encode(errors="surrogateescape")) if config.api_key else None
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if key and scope["path"] not in _OPEN_PATHS and not _presents(scope, key):
-            error = error_json(401, "Send the API key as `Authorization: Bearer KEY`.")
+        if keys.required and scope["path"] not in _OPEN_PATHS and not keys.admit(scope["headers"]):
+            error = error_json(401, _NO_KEY)
             await respond(send, 401, [*JSON_HEADERS, (b"www-authenticate", b"Bearer")], error)
         elif scope["path"] not in GENERATION_PATHS:
             await routes(scope, receive, send)
@@ -35,14 +50,3 @@ def create_app(config: RouterConfig, dispatcher: Dispatcher, draining: asyncio.E
             await Relay(dispatcher, metrics, send).run(scope, receive)
 
     return app
-
-
-def _digest(key: bytes) -> bytes:
-    """Digests are what is compared, so that timing does not give away even the key's length."""
-    return hashlib.sha256(key).digest()
-
-
-def _presents(scope: Scope, key: bytes) -> bool:
-    header = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
-    scheme, _, token = header.partition(b" ")
-    return hmac.compare_digest(_digest(token), key) and scheme.lower() == b"bearer"

@@ -1,5 +1,7 @@
 """Reading a request's body and sending a whole response, in bare ASGI."""
 
+from urllib.parse import quote_from_bytes
+
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -7,6 +9,12 @@ from kvbaton.router import body
 from kvbaton.router.errors import ApiError
 
 JSON_HEADERS = [(b"content-type", b"application/json")]
+_PRINTABLE = bytes(range(0x20, 0x7F))
+
+
+def header_text(value: bytes) -> str:
+    """A client's header for an engine, which may log it or send it back. Odd bytes are percent-encoded."""
+    return quote_from_bytes(value, _PRINTABLE) if value.translate(None, _PRINTABLE) else value.decode()
 
 
 async def read_body(scope: Scope, receive: Receive) -> bytes:
