@@ -8,9 +8,11 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from kvbaton.protocol import resume
-from kvbaton.router import faults, legs, rewrite
+from kvbaton.router import faults, headers, legs, rewrite
+from kvbaton.router.admission import Gate
 from kvbaton.router.body import field as field_of
 from kvbaton.router.errors import ApiError, WorkerError
 from kvbaton.router.faults import AttemptError, LegRefusedError
@@ -75,6 +77,7 @@ class Dispatcher:
     upstream: Upstream
     handovers: Handovers
     metrics: Metrics
+    gate: Gate
     splits: bool
 
     def can_serve(self, began: Worker | None = None) -> bool:
@@ -112,7 +115,7 @@ class Dispatcher:
     async def _serve(self, attempts: _Attempts) -> Reply:
         request = attempts.request
         if not self.splits:
-            return await self._whole(attempts, "the router does not split")
+            return await self._whole(attempts, "the router does not split", "never")
         if name := legs.unsplittable(request):
             if self.fleet.is_deterministic():
                 raise ApiError(
@@ -140,6 +143,9 @@ class Dispatcher:
             except LegRefusedError as refusal:
                 return await self._refused(attempts, refusal)
             else:
+                self.fleet.served(pair.prefill, handover.worker)
+                said = headers.of_split(pair.prefill, handover.worker, self.handovers.codec, "always")
+                handover.decode.headers += said
                 return Reply(handover.decode, handover.worker, handover.prefill)
         if attempts.cause:
             return await self._whole(attempts, attempts.cause, "failed")
@@ -174,20 +180,20 @@ class Dispatcher:
             return Reply(replace(answer, body=rewrite.refusal(answer.status, answer.body)), refusal.worker)
         attempts.scope.close()
         why = f"{refusal.worker.id} refused its leg"
-        reply = await self._whole(attempts, why)
+        reply = await self._whole(attempts, why, "leg_refused")
         if reply.answer.code == 200:
             self._count_fallback("leg_refused", why)
         return reply
 
-    async def _whole(self, attempts: _Attempts, why: str, reason: Reason | None = None) -> Reply:
-        """With a `reason`, it counts as a fallback."""
+    async def _whole(self, attempts: _Attempts, why: str, reason: Reason | Literal["never"]) -> Reply:
         tally, tried, error_reply = _Tally(), False, None
         while worker := self._place_whole(self._candidates(attempts), attempts.suspects):
             if not tally.allows(worker):
                 break
             if not await self._admits(attempts, tally, worker):
                 continue
-            if reason and not tried:
+            # A refused leg is a fallback only if the client's own body then turns out to be good.
+            if not tried and reason != "never" and reason != "leg_refused":
                 self._count_fallback(reason, why)
             attempts.model, tried = worker.model, True
             claim = self.fleet.claim(worker, attempts.scope, computes=True)
@@ -196,8 +202,10 @@ class Dispatcher:
             except WorkerError as error:
                 fault = faults.of_error(worker, "whole", error)
             else:
+                answer.headers += headers.of_whole(worker, reason)
                 if answer.code == 200:
                     claim.result()
+                    self.fleet.served(worker)
                 if answer.code < 500:
                     return Reply(answer, worker)
                 fault = faults.of_answer(worker, "whole", answer)
@@ -266,6 +274,8 @@ class Dispatcher:
             self.fleet.doubt(error.suspects[0])
             if not self.fleet.is_leaving(error.suspects[0]):
                 attempts.toll.add(*had)
+        elif not (error.busy or (len(had) == 2 and self.fleet.links.is_cut(Pair(*had)))):
+            self.fleet.strike(*error.suspects)
         attempts.scope.close()
         attempts.suspects += [worker.id for worker in error.suspects]
         attempts.cause, attempts.busy = str(error), error.busy

@@ -103,6 +103,14 @@ class Fleet:
         if member := self._member(worker):
             member.doubted = True
 
+    def served(self, *workers: Worker) -> None:
+        for member in filter(None, map(self._member, workers)):
+            member.served()
+
+    def strike(self, *workers: Worker) -> None:
+        for member in filter(None, map(self._member, workers)):
+            member.strikes += 1
+
     def is_trusted(self, worker: Worker) -> bool:
         return self.in_rotation(worker) and not self.members[worker.id].doubted
 
@@ -186,6 +194,7 @@ class Fleet:
                 continue
             heard = self._upstream.calls.take_heard(member.listing.url, process.boot_id)
             member.silence = 0 if heard else member.silence + 1
+            member.quiet = 0 if heard else member.quiet + bool(member.inflight)
             if member.silence > DOUBTED_BEATS:
                 member.doubted = True
             if member.silence > DOWN_BEATS and member.health == "ready":

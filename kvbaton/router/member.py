@@ -7,7 +7,7 @@ from typing import Literal
 
 from kvbaton.protocol.descriptor import Descriptor, Role
 from kvbaton.protocol.prefixes import UNKNOWN, Prompt
-from kvbaton.router.load import Load
+from kvbaton.router.load import FIRST_WINDOW, Load
 from kvbaton.router.placement import Rank, Worker, seen
 from kvbaton.router.roster import Hold, Listing
 
@@ -17,6 +17,7 @@ _HOLDS: dict[Hold, str] = {
     "draining": "is draining",
     "unverified": "has not passed its probe",
     "unready": "is in a pod that is not Ready",
+    "failing": "fails its requests, and has not passed a probe since",
 }
 
 
@@ -33,6 +34,9 @@ class Member:
     doubted: bool = False  # since it last answered a poll, a leg on it has failed, or it has been silent
     refuses: bool = False  # its host refused the last poll's connection
     silence: int = 0  # the fleet's beats since it last answered a poll or sent an event
+    strikes: int = 0  # the attempts that it has failed since it last served one
+    quiet: int = 0  # the beats for which it has had requests, and made no token
+    failing: bool = False  # it is in quarantine
 
     def __str__(self) -> str:
         return f"{self.id} at {self.listing.url}"
@@ -53,7 +57,7 @@ class Member:
     def hold(self) -> Hold | None:
         """Why it is kept out of rotation. An engine may drain while its pod stays, or have no pod at all."""
         draining = self.health == "ready" and self.descriptor is not None and self.descriptor.draining
-        return "draining" if draining else self.listing.hold
+        return "draining" if draining else self.listing.hold or ("failing" if self.failing else None)
 
     @property
     def leaving(self) -> bool:
@@ -72,11 +76,27 @@ class Member:
 
     def answered(self, descriptor: Descriptor) -> None:
         if self.descriptor and self.descriptor.boot_id != descriptor.boot_id:
+            self.start_afresh()
             for load in self.loads:
                 load.restarted()
+        elif self.health == "down":
+            self._warm_again()
         self.health, self.descriptor = "ready", descriptor
         self.doubted, self.refuses, self.silence = False, False, 0
         self.loads += [Load() for _ in descriptor.endpoints[len(self.loads) :]]
+
+    def served(self) -> None:
+        self.strikes = self.quiet = 0
+
+    def start_afresh(self) -> None:
+        self.failing = False
+        self.served()
+        self._warm_again()
+
+    def _warm_again(self) -> None:
+        """Having no load, it would otherwise draw every request before it had answered one."""
+        for load in self.loads:
+            load.window = FIRST_WINDOW
 
     def is_still(self, worker: Worker) -> bool:
         """Whether this is the process that an earlier snapshot saw, and not its successor."""

@@ -8,9 +8,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvbaton.protocol.descriptor import Role
+from kvbaton.router.admission import Gate
 from kvbaton.router.fleet import Fleet
 
-Outcome = Literal["served", "refused", "failed", "cancelled"]
+Outcome = Literal["served", "refused", "shed", "failed", "cancelled"]
 Stage = Literal["prefill", "transfer", "decode", "whole", "stream", "export"]
 Reason = Literal["unsplittable", "no_pair", "failed", "leg_refused"]
 Recovery = Literal["resumed", "restarted", "failed"]
@@ -28,7 +29,8 @@ _COUNTERS = {
 class Metrics(Collector):
     """Plain counts, turned into series at a scrape: all are there from zero, and counting takes no lock."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, gate: Gate) -> None:
+        self._gate = gate
         self._fleet = fleet
         self._counts: Counter[tuple[str, str, str]] = Counter()
 
@@ -63,3 +65,6 @@ class Metrics(Collector):
             inflight.add_metric([current, role], sum(member.inflight for member in members))
         yield ready
         yield inflight
+        queued = GaugeMetricFamily("kvbaton_router_queued", "Requests that wait for room.", labels=labels[:1])
+        queued.add_metric([current], self._gate.waiting)
+        yield queued

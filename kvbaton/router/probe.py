@@ -16,7 +16,7 @@ from kvbaton.protocol.probe import ProbeResult
 from kvbaton.protocol.transfer import Receipt
 from kvbaton.router import body, legs, rewrite
 from kvbaton.router.errors import WorkerError
-from kvbaton.router.faults import AttemptError, LegRefusedError
+from kvbaton.router.faults import AttemptError, LegRefusedError, described
 from kvbaton.router.handover import Handover, Handovers
 from kvbaton.router.member import Member
 from kvbaton.router.placement import Pair
@@ -99,6 +99,25 @@ async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeR
     else:
         result = _with_receipt(result, await handovers.upstream.receipt(target, done.transfer_id))
     return result if result.reason else _judged(result)
+
+
+async def alone(handovers: Handovers, member: Member) -> str | None:
+    """What is wrong with one token from a worker by itself. None also if it cannot run a request whole."""
+    if member.health != "ready":
+        return member.problem
+    worker = member.ranks()[-1]
+    if not worker.descriptor.runs_whole:
+        return None
+    request = _request(prompt(worker.descriptor.vocab_size, worker.descriptor.max_model_len), logprobs=0)
+    try:
+        async with asyncio.timeout(_DEADLINE_SECONDS):
+            with ExitStack() as scope:
+                answer = await handovers.upstream.generate(worker, request, legs.whole(request), scope)
+    except WorkerError as error:
+        return str(error)
+    except TimeoutError:
+        return f"it made no token within {_DEADLINE_SECONDS} s"
+    return None if answer.code == 200 else described(worker, answer)
 
 
 def _request(tokens: list[int], logprobs: int) -> legs.Request:

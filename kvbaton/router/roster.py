@@ -10,8 +10,8 @@ from kvbaton.protocol import cluster
 from kvbaton.protocol.addresses import http_url
 from kvbaton.protocol.descriptor import Role
 
-# Why the cluster keeps a worker out of rotation, however well it answers.
-Hold = Literal["draining", "unverified", "unready"]
+# Why a worker is kept out of rotation, however well it answers polls. The last is the router's own doing.
+Hold = Literal["draining", "unverified", "unready", "failing"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from kvbaton.protocol.cluster import SETTLE_SECONDS
 from kvbaton.router import roster
+from kvbaton.router.admission import Gate
 from kvbaton.router.app import create_app
 from kvbaton.router.config import RouterConfig
 from kvbaton.router.dispatch import Dispatcher
@@ -16,6 +17,7 @@ from kvbaton.router.fleet import Fleet
 from kvbaton.router.handover import Handovers
 from kvbaton.router.listener import Listener
 from kvbaton.router.metrics import Metrics
+from kvbaton.router.quarantine import Quarantine
 from kvbaton.router.routes import control_routes
 from kvbaton.router.upstream import Upstream
 
@@ -44,14 +46,17 @@ async def _dispatching(config: RouterConfig) -> AsyncIterator[Dispatcher]:
     upstream = Upstream(config.secret)
     fleet = Fleet(upstream)
     handovers = Handovers(fleet, upstream, config.codec)
-    async with upstream, fleet.polling(), AsyncExitStack() as stack:
+    gate = Gate(lambda: fleet.members.values(), config.max_queue)
+    splits = config.split != "never"
+    quarantine = Quarantine(handovers, splits=splits)
+    async with upstream, fleet.polling(), quarantine.watching(), AsyncExitStack() as stack:
         if config.discovery:
             from kvbaton.router.discovery import discovering  # Kubernetes' client is slow to import
 
             await stack.enter_async_context(discovering(config.discovery, fleet))
         else:
             fleet.enrol(roster.of_urls(config.prefill, config.decode))
-        yield Dispatcher(fleet, upstream, handovers, Metrics(fleet), splits=config.split == "always")
+        yield Dispatcher(fleet, upstream, handovers, Metrics(fleet, gate), gate, splits)
 
 
 @asynccontextmanager

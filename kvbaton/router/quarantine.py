@@ -1,0 +1,95 @@
+"""Takes out a worker that answers polls but not requests, and lets it back when it passes a probe.
+
+Failures only make a worker a suspect, and the probe judges it. Requests that fail wherever they go can
+therefore take no worker out.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from kvbaton.router import probe
+from kvbaton.router.handover import Handovers
+from kvbaton.router.member import Member
+
+log = logging.getLogger(__name__)
+
+STRIKES = 3  # failed attempts in a row
+QUIET_BEATS = 60  # with requests open, and no token for any
+PATIENCE_SECONDS = 30.0  # for a suspect's probe. It is out from then on, and the probe may still clear it.
+_LOOK_SECONDS = 0.25
+_PAUSE_SECONDS = (1.0, 10.0)  # between the probes of a worker that is out: the first, and the longest
+
+
+class Quarantine:
+    def __init__(self, handovers: Handovers, *, splits: bool) -> None:
+        self._handovers, self._fleet, self._splits = handovers, handovers.fleet, splits
+        self._trials: dict[str, asyncio.Task[None]] = {}  # by worker id
+
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        watch = asyncio.create_task(self._watch())
+        try:
+            yield
+        finally:
+            tasks = (watch, *self._trials.values())
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            for member in self._fleet.members.values():
+                if member.failing and not self._has_stand_in(member):
+                    self._clear(member, "is the last of its kind")
+                suspect = member.strikes >= STRIKES or member.quiet >= QUIET_BEATS
+                due = suspect and member.id not in self._trials and member.state == "ready"
+                if due and self._has_stand_in(member):
+                    self._trials[member.id] = asyncio.create_task(self._try(member))
+
+    async def _try(self, member: Member) -> None:
+        pause, longest = _PAUSE_SECONDS
+        slow = f"has not passed a probe in {PATIENCE_SECONDS:g} s"
+        patience = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._take_out, member, slow)
+        try:
+            while fault := await self._fault(member):
+                self._take_out(member, f"failed a probe: {fault}")
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, longest)
+                if not member.failing or self._fleet.members.get(member.id) is not member:
+                    return
+            self._clear(member, "has passed a probe")
+        finally:
+            patience.cancel()
+            del self._trials[member.id]
+
+    async def _fault(self, member: Member) -> str | None:
+        """A hand-over has two ends, so it is tried only with a peer that is itself in good standing."""
+        peers = [m for m in self._kin(member) if m.role != member.role and self._splits]
+        sound = [m for m in peers if not m.strikes and m.quiet < QUIET_BEATS / 2 and not m.doubted]
+        if (peer := min(sound, key=lambda m: m.inflight, default=None)) is None:
+            return await probe.alone(self._handovers, member)
+        pair = (member, peer) if member.role == "prefill" else (peer, member)
+        return (await probe.probe(self._handovers, *pair)).reason
+
+    def _kin(self, member: Member) -> list[Member]:
+        """The others in rotation that compute what it does."""
+        wanted = member.descriptor and member.descriptor.compatibility
+        ready = (m for m in self._fleet.members.values() if m is not member and m.state == "ready")
+        return [m for m in ready if m.descriptor and m.descriptor.compatibility == wanted]
+
+    def _has_stand_in(self, member: Member) -> bool:
+        return any(other.role == member.role for other in self._kin(member))
+
+    def _take_out(self, member: Member, why: str) -> None:
+        if not member.failing and member.health == "ready" and self._has_stand_in(member):
+            member.failing = True
+            log.warning("%s %s, and leaves rotation", member, why)
+
+    def _clear(self, member: Member, why: str) -> None:
+        if member.failing:
+            log.info("%s %s, and is back in rotation", member, why)
+            member.start_afresh()
+        member.served()
