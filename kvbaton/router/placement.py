@@ -1,14 +1,27 @@
-"""Which workers serve a request: pure functions of a snapshot of the fleet."""
+"""Which workers serve a request: pure functions of a snapshot of the fleet.
+
+A choice has two steps. The ranks in the best standing are kept: no failure, room for the request, and warmed
+up. Then the one of them with the lowest score wins. Scores are in prompt tokens, so none needs a speed.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 
 import msgspec
 
-from kvbaton.protocol.descriptor import Compatibility, Descriptor, Role
+from kvbaton.protocol.descriptor import HEADROOM_TOKENS, Compatibility, Descriptor
 from kvbaton.protocol.prefixes import UNKNOWN, Prompt
 from kvbaton.router.load import Load
 
 Rank = tuple[str, int]  # a worker's id, and one of its data-parallel ranks
+
+# A token that is computed again delays its own request, and also those that queue behind it and those whose
+# prefixes it evicts. So a request waits behind this many tokens to save one. See benchmarks/policies.py.
+RECOMPUTE_WEIGHT = 8
+# A rank's cache counts for nothing once it has this many requests more than twice the least loaded rank's.
+LOAD_SLACK = 4
+# The placements, for each rank, after which an idle one is given a request that would otherwise share a rank.
+PATIENCE = 16
 
 
 class Worker(msgspec.Struct, frozen=True):
@@ -50,32 +63,55 @@ class Pair(msgspec.Struct, frozen=True):
     decode: Worker
 
 
-def place_pair(workers: Iterable[Worker], suspects: Sequence[str] = ()) -> Pair | None:
-    """The least loaded compatible pair. `suspects` has a worker's id once for each attempt that it failed."""
-    best: dict[Role, dict[Compatibility, Worker]] = {"prefill": {}, "decode": {}}
-    for worker in sorted(workers, key=lambda worker: _cost(suspects, worker)):
-        best[worker.descriptor.role].setdefault(worker.descriptor.compatibility, worker)
-    pairs = [Pair(p, d) for key, p in best["prefill"].items() if (d := best["decode"].get(key))]
-    return min(pairs, key=lambda pair: _cost(suspects, pair.prefill, pair.decode), default=None)
+# What a pair's link adds to the first token, in the prompt tokens that prefill would compute in that time.
+Link = Callable[[Worker, Worker], float]
+# Of a rank, and the tokens that it is taken to lack.
+_Score = Callable[[Worker, int], float]
+
+# A rank's standing is the sum of its faults, each of which outweighs all the lesser ones of a pair.
+_COLD, _FULL, _FAILED = 1, 3, 9
+_LOAD = attrgetter("inflight", "last_turn")
+
+
+def place_pair(
+    workers: Iterable[Worker], suspects: Sequence[str] = (), link: Link | None = None
+) -> Pair | None:
+    """The best compatible pair. `suspects` has a worker's id once for each attempt that it failed.
+
+    Caches are weighed within a revision. Between revisions only load is, so that each takes its share.
+    """
+    groups: dict[Compatibility, tuple[list[Worker], list[Worker]]] = {}
+    for worker in workers:
+        about = worker.descriptor
+        if (group := groups.get(about.compatibility)) is None:
+            group = groups[about.compatibility] = ([], [])
+        group[about.role == "decode"].append(worker)
+    pairs = [_pair(*group, suspects, link) for group in groups.values() if all(group)]
+    if len(pairs) == 1:
+        return pairs[0]
+    return min(pairs, key=lambda pair: _burden(pair, suspects), default=None)
 
 
 def place_linked(
     workers: Sequence[Worker], suspects: Sequence[str], cut: Callable[[Pair], bool]
 ) -> Pair | None:
-    """The same among the pairs that are not `cut`. It weighs every pair, so it is for when some are."""
+    """The same among the pairs that are not `cut`. It asks about every pair, so it is for when some are."""
     prefills, decodes = ([w for w in workers if w.descriptor.role == role] for role in ("prefill", "decode"))
-    pairs = (
-        Pair(p, d)
-        for p in prefills
-        for d in decodes
-        if p.descriptor.compatibility == d.descriptor.compatibility
-    )
-    linked = (pair for pair in pairs if not cut(pair))
-    return min(linked, key=lambda pair: _cost(suspects, pair.prefill, pair.decode), default=None)
+    pairs = []
+    for prefill in prefills:
+        reached = (decode for decode in decodes if not cut(Pair(prefill, decode)))
+        if pair := place_pair([prefill, *reached], suspects):
+            pairs.append(pair)
+    if not pairs:
+        return None
+    best = min(_burden(pair, suspects)[0] for pair in pairs)
+    pairs = [pair for pair in pairs if _burden(pair, suspects)[0] == best]
+    chosen = _choose([pair.prefill for pair in pairs], _prefill_score)
+    return next(pair for pair in pairs if pair.prefill is chosen)
 
 
 def place_decode(workers: Iterable[Worker], prefill: Worker) -> Worker | None:
-    """The least loaded decode worker that can collect what this prefill worker holds."""
+    """The best decode worker that can collect what this prefill worker holds."""
     decodes = (worker for worker in workers if worker.descriptor.role == "decode")
     pair = place_pair([prefill, *decodes])
     return pair.decode if pair else None
@@ -83,19 +119,92 @@ def place_decode(workers: Iterable[Worker], prefill: Worker) -> Worker | None:
 
 def place_whole(workers: Iterable[Worker], suspects: Sequence[str] = ()) -> Worker | None:
     """A worker that can run a request alone. Decode comes first: a long answer would stall a prefill."""
+    able = [worker for worker in workers if worker.descriptor.runs_whole]
+    if len(able) < 2:
+        return able[0] if able else None
+    orders = [(suspects.count(w.id) + w.doubted, w.descriptor.role != "decode") for w in able]
+    first = min(orders)
+    able = [worker for worker, order in zip(able, orders, strict=True) if order == first]
+    return _choose(_soundest(able, suspects), _whole_score)
 
-    def cost(worker: Worker) -> tuple[int, ...]:
-        failures, *load = _cost(suspects, worker)
-        return failures, worker.descriptor.role != "decode", *load
 
-    return min((worker for worker in workers if worker.descriptor.runs_whole), key=cost, default=None)
+def _pair(prefills: list[Worker], decodes: list[Worker], suspects: Sequence[str], link: Link | None) -> Pair:
+    """With a `link`: the best decode for the best prefill, and then the best prefill for that decode."""
+    if len(prefills) == 1 == len(decodes):
+        return Pair(prefills[0], decodes[0])
+    prefills, decodes = _soundest(prefills, suspects), _soundest(decodes, suspects)
+    first = _choose(prefills, _prefill_score)
+    if link is None:
+        return Pair(first, _choose(decodes, _decode_score))
+    decode = _choose(decodes, lambda rank, lacks: (lacks + link(first, rank)) * (rank.inflight + 1))
+    prefill = _choose(prefills, lambda rank, lacks: _prefill_score(rank, lacks) + link(rank, decode))
+    return Pair(prefill, decode)
 
 
-def _cost(suspects: Sequence[str], *workers: Worker) -> tuple[int, int, int]:
-    """Failures, then load. Among equals, whoever has waited longest goes next."""
-    failures = load = turns = 0
-    for worker in workers:
-        failures += suspects.count(worker.id) + worker.doubted
-        load += worker.inflight
-        turns += worker.last_turn
-    return failures, load, turns
+def _prefill_score(rank: Worker, lacks: int) -> int:
+    return rank.backlog + RECOMPUTE_WEIGHT * lacks
+
+
+def _decode_score(rank: Worker, lacks: int) -> int:
+    """What it holds need not travel, and each request that it has slows every token of the answer."""
+    return lacks * (rank.inflight + 1)
+
+
+def _whole_score(rank: Worker, lacks: int) -> int:
+    """A prompt also stalls every answer beside it."""
+    return _prefill_score(rank, lacks) * (rank.inflight + 1)
+
+
+def _choose(ranks: list[Worker], score: _Score) -> Worker:
+    """The lowest score, then the least load. Among equals, whoever has waited longest goes next."""
+    if len(ranks) == 1:
+        return ranks[0]
+    idlest = min(ranks, key=_LOAD)
+    if not (tokens := idlest.prompt.tokens):
+        return idlest
+    bound = 2 * idlest.inflight + LOAD_SLACK
+    best, least = idlest, score(idlest, tokens - idlest.held)
+    for rank in ranks:
+        scored = score(rank, tokens - rank.held if rank.inflight < bound else tokens)
+        if scored < least or (scored == least and _LOAD(rank) < _LOAD(best)):
+            best, least = rank, scored
+    # When nearly all prompts share a prefix, a rank without it never scores best, and so would never get it.
+    if best.inflight and not idlest.inflight and best.last_turn - idlest.last_turn > PATIENCE * len(ranks):
+        return idlest
+    return best
+
+
+def _soundest(ranks: list[Worker], suspects: Sequence[str]) -> list[Worker]:
+    """Those in the best standing. If these are all full, the ones that are nearest to having room."""
+    if len(ranks) == 1:
+        return ranks
+    standings = [_standing(rank, suspects) for rank in ranks]
+    best = min(standings)
+    ranks = [rank for rank, standing in zip(ranks, standings, strict=True) if standing == best]
+    if best % _FAILED < _FULL:
+        return ranks
+    nearest = min(map(_shortfall, ranks))
+    return [rank for rank in ranks if _shortfall(rank) == nearest]
+
+
+def _standing(rank: Worker, suspects: Sequence[str]) -> int:
+    """Lower is better. Prefill is never full: its requests take room only when their turn comes."""
+    faults = _FAILED * (suspects.count(rank.id) + rank.doubted) + _COLD * rank.cold
+    about, free = rank.descriptor, rank.free
+    if about.role == "decode" and (
+        rank.inflight >= about.seats or (free is not None and free < rank.uncached + HEADROOM_TOKENS)
+    ):
+        return faults + _FULL
+    return faults
+
+
+def _shortfall(rank: Worker) -> tuple[int, int]:
+    """The seats, and the tokens of cache, that must come free before the request can start."""
+    tokens = 0 if rank.free is None else rank.uncached + HEADROOM_TOKENS - rank.free
+    return max(0, rank.inflight + 1 - rank.descriptor.seats), max(0, tokens)
+
+
+def _burden(pair: Pair, suspects: Sequence[str]) -> tuple[int, int, int]:
+    prefill, decode = pair.prefill, pair.decode
+    standing = _standing(prefill, suspects) + _standing(decode, suspects)
+    return standing, prefill.inflight + decode.inflight, prefill.last_turn + decode.last_turn
