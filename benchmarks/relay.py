@@ -1,116 +1,118 @@
-"""What it costs the router to keep a stream's token ids, in CPU time for each event that it relays.
+"""The router's CPU time for a request and for a streamed event, against `vllm-router`'s.
 
-The workers are stand-ins, since no engine here makes tokens fast enough to load a router. They write vLLM's
-chat chunks, one for each stream at every step. Two routers take turns, and the workers of only one mark their
-events with tokens.
+Both have their default settings, split every request, and stand before the same mock engines. They take
+turns, and every answer is checked. The time is the whole process's, the kernel's share included.
+
+    python -m benchmarks.relay [ROUNDS]
 """
 
 import asyncio
 import contextlib
 import functools
-import re
+import random
 import statistics
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable, Iterator
 
 import aiohttp
 import msgspec
-import psutil
 import uvloop
-from aiohttp import web
 
-from kvbaton.protocol import resume
-from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility, Descriptor, Role
-from kvbaton.protocol.routes import DESCRIPTOR_PATH
+from benchmarks import mocks, servers
+from benchmarks.servers import MODEL, Server
 
-STREAMS, TOKENS, STEP_SECONDS, ROUNDS = 32, 200, 0.008, 9
-PATH = "/v1/chat/completions"
-CHUNK = (
-    b'data: {"id":"chatcmpl-8f2b6c1d9e3a4b57","object":"chat.completion.chunk","created":1790000000,'
-    b'"model":"HuggingFaceTB/SmolLM2-135M-Instruct","choices":[{"index":0,"delta":{"content":" baton"},'
-    b'"logprobs":null,"finish_reason":null,"token_ids":null}]}'
-)
+BODY_BYTES, CLIENTS, REQUESTS = 4096, 32, 1600
+STREAMS, TOKENS, STEP_SECONDS = 64, 250, 0.008
+_JSON = {"content-type": "application/json"}
+_WORDS = ("pass", "the", "baton", "before", "a", "runner", "leaves", "that", "zone,", "and", "don't", "look.")
+_SYSTEM = " ".join(_WORDS * BODY_BYTES)[: BODY_BYTES // 2]
+_chance = random.Random(0)
 
-
-async def generate(marks: bool, request: web.Request) -> web.StreamResponse:
-    body = await request.json()
-    if not body.get("stream"):
-        return web.json_response({})
-    event = CHUNK + (resume.MARK + b"[31415]," if marks and resume.FIELD in body else b"") + b"\n\n"
-    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-    await response.prepare(request)
-    for _ in range(TOKENS):
-        await response.write(event)
-        await asyncio.sleep(STEP_SECONDS)
-    await response.write(b"data: [DONE]\n\n")
-    return response
+Measure = Callable[[aiohttp.ClientSession, Server], Awaitable[float]]
 
 
-@contextlib.asynccontextmanager
-async def worker(role: Role, marks: bool) -> AsyncIterator[str]:
-    same = Compatibility(PROTOCOL_VERSION, "model", "", "", "")
-    descriptor = Descriptor(role, "", same, ("",), True, "", 1, "tcp", "cpu", "float32", 128, 4096, 50000)
-
-    async def describe(_: web.Request) -> web.Response:
-        return web.Response(body=msgspec.json.encode(descriptor))
-
-    app = web.Application()
-    app.add_routes([web.post(PATH, functools.partial(generate, marks)), web.get(DESCRIPTOR_PATH, describe)])
-    runner = web.AppRunner(app, access_log=None)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-    finally:
-        await runner.cleanup()
+def body(tokens: int, stream: bool) -> bytes:
+    """A chat whose first half is a system prompt that all share, and whose second is its own."""
+    user = " ".join(_chance.choices(_WORDS, k=BODY_BYTES // 8))[: BODY_BYTES // 2 - 160]
+    messages = [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": user}]
+    return msgspec.json.encode({"model": MODEL, "messages": messages, "max_tokens": tokens, "stream": stream})
 
 
-@contextlib.asynccontextmanager
-async def router(session: aiohttp.ClientSession, marked: bool) -> AsyncIterator[tuple[str, psutil.Process]]:
-    async with worker("prefill", marked) as prefill, worker("decode", marked) as decode:
-        flags = ("--port", "0", "--prefill", prefill, "--decode", decode)
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, "-m", "kvbaton", "router", *flags, stdout=asyncio.subprocess.PIPE
-        )
-        try:
-            assert process.stdout
-            url = re.findall(r"http://[\d.:]+", (await process.stdout.readline()).decode())[0]
-            async with asyncio.timeout(30):
-                while (await (await session.get(f"{url}/fleet")).text()).count('"ready"') < 2:
-                    await asyncio.sleep(0.1)
-            yield url, psutil.Process(process.pid)
-        finally:
-            process.kill()
-            await process.wait()
+async def ask(session: aiohttp.ClientSession, router: Server, sent: bytes, tokens: int) -> None:
+    async with session.post(router.url + mocks.PATH, data=sent, headers=_JSON) as response:
+        answer = await response.read()
+    assert response.status == 200, answer
+    if sent.endswith(b'"stream":true}'):
+        assert answer == mocks.stream_of(tokens), answer
+    else:
+        assert msgspec.json.decode(answer)["choices"] == mocks.completion(tokens)["choices"], answer
 
 
-async def seconds_per_event(session: aiohttp.ClientSession, url: str, process: psutil.Process) -> float:
-    async def stream() -> None:
-        async with session.post(url + PATH, json={"messages": [], "stream": True}) as response:
-            assert await response.read() == (CHUNK + b"\n\n") * TOKENS + b"data: [DONE]\n\n"
+async def per_request(session: aiohttp.ClientSession, router: Server, stream: bool = False) -> float:
+    bodies = [body(1, stream) for _ in range(REQUESTS)]
 
-    before = sum(process.cpu_times()[:2])
-    await asyncio.gather(*(stream() for _ in range(STREAMS)))
-    return float(sum(process.cpu_times()[:2]) - before) / (STREAMS * TOKENS)
+    async def client() -> None:
+        while bodies:
+            await ask(session, router, bodies.pop(), 1)
+
+    return await _spent(router, [client() for _ in range(CLIENTS)]) / REQUESTS
 
 
-async def main() -> None:
-    async with (
-        aiohttp.ClientSession() as session,
-        router(session, marked=False) as plain,
-        router(session, marked=True) as marked,
-    ):
-        rounds = [
-            (await seconds_per_event(session, *plain), await seconds_per_event(session, *marked))
-            for _ in range(ROUNDS)
-        ]
-    without, with_ids = (statistics.median(column) * 1e6 for column in zip(*rounds, strict=True))
-    ratios = sorted(ours / theirs for theirs, ours in rounds)
-    print(f"Router CPU for an event: {without:.1f} us, and {with_ids:.1f} us with token ids")
-    print(
-        f"Ratio: {statistics.median(ratios):.2f} (from {ratios[0]:.2f} to {ratios[-1]:.2f}, {ROUNDS} pairs)"
-    )
+async def per_event(session: aiohttp.ClientSession, router: Server) -> float:
+    """The request's own cost is left in, and is shared among its events."""
+    streams = [ask(session, router, body(TOKENS, True), TOKENS) for _ in range(STREAMS)]
+    return await _spent(router, streams) / (STREAMS * TOKENS)
+
+
+async def _spent(router: Server, work: list[Awaitable[None]]) -> float:
+    before = router.cpu_seconds()
+    await asyncio.gather(*work)
+    return router.cpu_seconds() - before
+
+
+@contextlib.contextmanager
+def ours(engines: mocks.Settings, *flags: str) -> Iterator[Server]:
+    port = servers.free_port()
+    workers = [
+        word for role in ("prefill", "decode") for url in engines.urls(role) for word in (f"--{role}", url)
+    ]
+    with servers.server([*servers.KVBATON, "router", *workers, "--port", str(port), *flags], port) as router:
+        router.wait("/ready")
+        while router.metric("kvbaton_router_ready_workers") < len(workers) // 2:
+            router.wait("/ready")
+        yield router
+
+
+@contextlib.contextmanager
+def theirs(engines: mocks.Settings) -> Iterator[Server]:
+    flags = ["--vllm-pd-disaggregation", "--kv-connector", "mooncake"]
+    for url, port in zip(engines.urls("prefill"), engines.prefill, strict=True):
+        flags += ["--prefill", url, str(port)]
+    for url in engines.urls("decode"):
+        flags += ["--decode", url]
+    with servers.vllm_router(*flags) as router:
+        router.wait()
+        yield router
+
+
+async def compare(name: str, measure: Measure, routers: tuple[Server, Server], rounds: int) -> None:
+    async with aiohttp.ClientSession() as session:
+        pairs = [[await measure(session, router) for router in routers] for _ in range(1 + rounds)]
+    del pairs[0]  # which warms both
+    mine, other = (statistics.median(column) * 1e6 for column in zip(*pairs, strict=True))
+    ratios = sorted(mine / other for mine, other in pairs)
+    spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    print(f"{name:44} {mine:7.1f} us {other:9.1f} us   {spread}", flush=True)
+
+
+async def main(rounds: int) -> None:
+    print(f"{'CPU time for':44} {'kvbaton':>10} {'vllm-router':>12}   ratio, median of {rounds} pairs")
+    streamed = functools.partial(per_request, stream=True)
+    with mocks.engines(1, STEP_SECONDS) as engines, ours(engines) as mine, theirs(engines) as other:
+        await compare("a request", per_request, (mine, other), rounds)
+        await compare("a streamed request of one token", streamed, (mine, other), rounds)
+        await compare("a streamed event", per_event, (mine, other), rounds)
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    uvloop.run(main(int(sys.argv[1]) if sys.argv[1:] else 7))
