@@ -1,7 +1,7 @@
 """The completion routes, as bare ASGI: read a request, dispatch it, and relay the reply.
 
-One task serves a request from end to end, and one `ExitStack` owns all that it holds. Nothing on that
-stack awaits, so a cancellation at any point lets go of everything exactly once.
+One task serves a request from end to end, and `ExitStack`s own all that it holds. Nothing on those
+stacks awaits, so a cancellation at any point lets go of everything exactly once.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from kvbaton.router import body, events
-from kvbaton.router.asgi import JSON_HEADERS, read_body, respond
+from kvbaton.router.asgi import header_text, read_body, respond
 from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.errors import ApiError, error_json
 from kvbaton.router.legs import Request
@@ -39,29 +39,32 @@ class Relay:
         self._outcome: Outcome | None = None
 
     async def run(self, scope: Scope, receive: Receive) -> None:
+        path = scope["path"]
         try:
             fields = body.parse(await read_body(scope, receive))
             headers = {
-                name.decode(): value.decode(errors="ignore")
+                name.decode(): header_text(value)
                 for name, value in scope["headers"]
                 if name in _FORWARDED_HEADERS
             }
-            await self._serve(Request(scope["path"], fields, headers), receive)
+            await self._serve(Request(path, fields, headers), receive)
         except ClientDisconnect:
             self._end("cancelled")
         except ApiError as error:
-            await self._fail(error.status, str(error))
+            await self._fail(error, path)
         except asyncio.CancelledError:
             # Only the server's own shutdown gets here, and this task ends with the last word.
-            await self._fail(503, "The router is shutting down.")
+            await self._fail(ApiError(503, "The router is shutting down."), path)
         except Exception:
             log.exception("A request failed inside the router")
-            await self._fail(500, "The router failed; its log has the cause.")
+            await self._fail(ApiError(500, "The router failed; its log has the cause."), path)
 
     async def _serve(self, request: Request, receive: Receive) -> None:
         watcher = asyncio.create_task(_cancel_on_disconnect(receive, asyncio.current_task()))
         try:
-            with ExitStack() as scope:
+            # The seat outlasts retries, at each of which `scope` is closed.
+            with ExitStack() as seat, ExitStack() as scope:
+                await self._dispatcher.gate.enter(seat)
                 generation = Generation(self._dispatcher, request, scope)
                 answer = await generation.begin()
                 if answer.stream:
@@ -93,16 +96,17 @@ class Relay:
             except ApiError as error:
                 self._break(str(error))
                 raise
+        self._end("served")
         await send({"type": "http.response.body"})
 
-    async def _fail(self, status: int, message: str) -> None:
-        self._end(_outcome(status))
-        error = error_json(status, message)
+    async def _fail(self, error: ApiError, path: str) -> None:
+        self._end("shed" if error.status == 429 else _outcome(error.status))
         if self._streaming:
             # No `DONE` follows, so that even a client that skips the event sees no normal ending.
-            await self._send({"type": "http.response.body", "body": events.event(error)})
+            last = events.event(error_json(error.status, str(error)))
+            await self._send({"type": "http.response.body", "body": last})
         else:
-            await respond(self._send, status, JSON_HEADERS, error)
+            await respond(self._send, *error.response(path))
 
     def _break(self, cause: str) -> None:
         if self._outcome is None:
