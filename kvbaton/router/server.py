@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from kvbaton.protocol.cluster import SETTLE_SECONDS
 from kvbaton.router import roster
 from kvbaton.router.admission import Gate
-from kvbaton.router.app import create_app
+from kvbaton.router.app import front_door
 from kvbaton.router.config import RouterConfig
 from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.fleet import Fleet
@@ -68,5 +68,6 @@ async def serving(
     async with _dispatching(config) as dispatcher, AsyncExitStack() as stack:
         if control:
             await stack.enter_async_context(Listener(control_routes(dispatcher, draining), control))
-        public = await stack.enter_async_context(Listener(create_app(config, dispatcher, draining), *front))
+        app = await stack.enter_async_context(front_door(config, dispatcher, draining))
+        public = await stack.enter_async_context(Listener(app, *front))
         yield Router(dispatcher.fleet, public, draining)
