@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import aiohttp
@@ -12,6 +13,7 @@ import msgspec
 from kvbaton.cli import report
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.probe import ProbeResult
+from kvbaton.protocol.transfer import Codec
 from kvbaton.router.fleet import Fleet
 
 POLL_SECONDS = 0.25
@@ -23,10 +25,11 @@ QUEUED_SECONDS = 180
 
 
 class Admission:
-    def __init__(self, fleet: Fleet, router: aiohttp.ClientSession) -> None:
-        """`router` calls the router that `fleet` belongs to."""
+    def __init__(self, fleet: Fleet, router: aiohttp.ClientSession, codecs: Sequence[Codec]) -> None:
+        """`router` calls the router that `fleet` belongs to, and `codecs` are all that it may use."""
         self._fleet = fleet
         self._router = router
+        self._codecs = codecs
 
     def answers(self, name: str) -> bool:
         member = self._fleet.members[name]
@@ -40,10 +43,14 @@ class Admission:
         listings[name] = replace(listings[name], hold=None if admitted else "unverified")
         self._fleet.enrol(listings.values())
 
-    async def probe(self, prefill: str, decode: str) -> ProbeResult:
-        """Raises unless it passes."""
+    async def probe(self, prefill: str, decode: str) -> list[ProbeResult]:
+        """With each codec. Raises unless all pass."""
+        return [await self._probe(prefill, decode, codec) for codec in self._codecs]
+
+    async def _probe(self, prefill: str, decode: str, codec: Codec) -> ProbeResult:
+        asked = {"prefill": prefill, "decode": decode, "codec": codec}
         try:
-            async with self._router.post("/probe", json={"prefill": prefill, "decode": decode}) as response:
+            async with self._router.post("/probe", json=asked) as response:
                 body = await response.read()
         except aiohttp.ClientError as error:
             raise KvbatonError(f"the probe {prefill} -> {decode} could not run: {error}") from None
@@ -51,11 +58,12 @@ class Admission:
             raise KvbatonError(f"the probe {prefill} -> {decode} could not run: {body.decode()}")
         probe = msgspec.json.decode(body, type=ProbeResult)
         if probe.verdict != "pass":
-            raise KvbatonError(f"the hand-over {prefill} -> {decode} failed: {probe.reason}")
+            how = f" as {codec}" if len(self._codecs) > 1 else ""
+            raise KvbatonError(f"the hand-over {prefill} -> {decode} failed{how}: {probe.reason}")
         return probe
 
-    async def prove(self, name: str) -> ProbeResult | None:
-        """Probe a worker until it passes with any peer. None if no peer answers.
+    async def prove(self, name: str) -> list[ProbeResult]:
+        """Probe a worker until it passes with any peer. Empty if no peer answers.
 
         A failure may be the peer's, so this raises only when all that answer have failed it repeatedly.
         """
@@ -65,7 +73,7 @@ class Admission:
             while not self.answers(name):  # if it is dying, its own cause is the one to tell
                 await asyncio.sleep(POLL_SECONDS)
             if not (peers := self._peers(name)):
-                return None
+                return []
             peer = min(peers, key=failures.__getitem__)
             if failures[peer] == _PROBES:
                 raise fault

@@ -22,7 +22,8 @@ async def open_for_use(
     await _wait_until_ready(admission, workers)
     try:
         for prefill, decode in _covering_pairs(len(config.prefill), len(config.decode)):
-            report.say(report.hand_over(await admission.probe(prefill, decode)))
+            for probe in await admission.probe(prefill, decode):
+                report.say(report.hand_over(probe))
         async with aiohttp.request("GET", f"{config.decode[0]}/v1/models", raise_for_status=True) as response:
             model = (await response.json())["data"][0]["id"]
         question = await _question(config.decode[0], model)

@@ -88,6 +88,7 @@ async def _supervise(spec: Spec, engines: list[Engine], front: socket.socket, ap
         decode=tuple(engine.url for engine in engines if engine.role == "decode"),
         codec=spec.kv_transfer.codec,
         split=spec.router.split,
+        max_queue=spec.router.max_queue,
         api_key=api_key,
         secret=secret.encode(),
     )
@@ -109,7 +110,7 @@ async def _supervise(spec: Spec, engines: list[Engine], front: socket.socket, ap
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         # The router bounds a probe's time itself.
         session = aiohttp.ClientSession(url, headers=headers, timeout=aiohttp.ClientTimeout())
-        admission = Admission(router.fleet, await stack.enter_async_context(session))
+        admission = Admission(router.fleet, await stack.enter_async_context(session), spec.kv_transfer.codecs)
         await first_of(
             *(worker.watch_first_start() for worker in workers.values()),
             open_for_use(url, config, admission, workers, folder),

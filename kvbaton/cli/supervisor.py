@@ -15,6 +15,7 @@ from kvbaton.cli.lifetime import first_of
 from kvbaton.cli.worker import running
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
+from kvbaton.protocol.probe import ProbeResult
 
 
 @dataclass(frozen=True)
@@ -113,20 +114,24 @@ class Supervisor:
     async def _rejoin(self, admission: Admission, paired: bool) -> str:
         """It never returns."""
         name = self.engine.id
-        probe = await admission.prove(name)
+        probes = await admission.prove(name)
         # With no peer to prove it against, it is still the best that there is, and may serve alone.
         admission.admit(name)
         self._backoff.recovered(time.monotonic())
-        if probe:
-            _tell(f"{name} is back. {report.hand_over(probe)}")
+        if probes:
+            _tell(f"{name} is back. {_passed(probes)}")
         elif not paired:
             _tell(f"{name} is back")
         else:
             _tell(f"{name} is back. Its hand-over will be probed when a peer is ready")
-            while not (probe := await admission.prove(name)):
+            while not (probes := await admission.prove(name)):
                 await asyncio.sleep(POLL_SECONDS)
-            _tell(report.hand_over(probe))
+            _tell(_passed(probes))
         return await asyncio.Future[str]()
+
+
+def _passed(probes: Sequence[ProbeResult]) -> str:
+    return "\n".join(map(report.hand_over, probes))
 
 
 def _tell(line: str) -> None:

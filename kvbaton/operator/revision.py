@@ -12,7 +12,7 @@ from kvbaton.operator.settings import Settings, image_kind
 from kvbaton.protocol.cluster import ADMITTED, REVISION, ROLE
 from kvbaton.protocol.descriptor import Role, peer_of
 from kvbaton.protocol.probe import ProbeResult
-from kvbaton.protocol.transfer import Codec
+from kvbaton.protocol.transfer import CodecSetting
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.speculation import has_draft
 
@@ -56,7 +56,7 @@ class Probe(msgspec.Struct, frozen=True):
 
 class Pass(msgspec.Struct, frozen=True):
     time: float
-    codec: Codec
+    codec: CodecSetting
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -152,7 +152,9 @@ def _shaping(spec: Spec, role: Role) -> Object:
     include |= {"hidden_states": True} if role == "prefill" else {}
     include |= {"draft_weights": True} if has_draft(spec.args_of(role)) else {}
     if accelerator == "ascend":
-        include |= {"ascend": True, "router": {"split"}}  # which decides whether there is a connector
+        include |= {"ascend": True}
+        if spec.router.split == "never":  # its engines then have no connector
+            include |= {"router": {"split"}}
         if spec.kv_transfer.is_upstream:  # that connector is told both roles' sizes
             include |= {peer_of(role): {"tensor_parallel", "pipeline_parallel"}}
     data = merged.model_dump(mode="json", include=include, exclude_defaults=True)

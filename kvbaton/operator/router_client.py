@@ -30,8 +30,13 @@ class RouterClient:
         self._api, self._session = api, session
 
     async def probe(self, namespace: str, router: Router, request: ProbeRequest) -> ProbeResult:
-        body = {"prefill": request.prefill, "decode": request.decode, "codec": request.codec}
-        return msgspec.convert(await self._call(namespace, router, "/probe", body), ProbeResult)
+        """The first result that fails, or else the last."""
+        for codec in request.codecs:
+            body = {"prefill": request.prefill, "decode": request.decode, "codec": codec}
+            result = msgspec.convert(await self._call(namespace, router, "/probe", body), ProbeResult)
+            if result.verdict != "pass":
+                break
+        return result
 
     async def routed(self, namespace: str, routers: Sequence[Router]) -> set[str] | None:
         """The pods that all of them send requests to. None if there is no router to lose a request."""

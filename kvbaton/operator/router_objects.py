@@ -13,7 +13,7 @@ from kvbaton.protocol.cluster import (
     ROUTER_CONTROL_PORT,
     ROUTER_PORT,
 )
-from kvbaton.protocol.transfer import Codec
+from kvbaton.protocol.transfer import CodecSetting
 from kvbaton.spec.deployment import Spec
 
 ROUTER = "router"
@@ -46,7 +46,7 @@ def router_rights(owner: Owner) -> list[Object]:
     ]
 
 
-def router_deployment(owner: Owner, spec: Spec, image: str, codec: Codec) -> Object:
+def router_deployment(owner: Owner, spec: Spec, image: str, codec: CodecSetting) -> Object:
     """Its pods carry a revision too, which tells those that match the spec from those being replaced."""
     template = _pod(owner, spec, image, codec)
     return {
@@ -67,7 +67,7 @@ def router_revision(deployment: Object) -> str:
     return str(deployment["spec"]["template"]["metadata"]["labels"][REVISION])
 
 
-def _pod(owner: Owner, spec: Spec, image: str, codec: Codec) -> Object:
+def _pod(owner: Owner, spec: Spec, image: str, codec: CodecSetting) -> Object:
     env = containers.own_env(owner)
     if key := spec.api_key_secret:
         env.append(from_secret(API_KEY_VARIABLE, key.name, key.key))
@@ -78,7 +78,7 @@ def _pod(owner: Owner, spec: Spec, image: str, codec: Codec) -> Object:
         "image": image,
         "args": [
             *(ROUTER, "--discover", owner.stem, "--namespace", owner.namespace),
-            *("--codec", codec, "--split", spec.router.split),
+            *("--codec", codec, "--split", spec.router.split, "--max-queue", str(spec.router.max_queue)),
             *("--host", f"$({POD_IP})", "--port", str(ROUTER_PORT)),
             *("--control-port", str(ROUTER_CONTROL_PORT), "--drain-seconds", str(spec.drain_seconds)),
         ],

@@ -131,11 +131,13 @@ def _transfer(facts: Facts) -> Verdict:
         return Verdict("Unknown", "NotSplit", "router.split is never, so nothing is handed over")
     if probe and trial.verified:
         result = probe.result
-        passed = f"{result.prefill} to {result.decode}, as {result.codec} over {result.transport}"
+        codecs = " and ".join([*trial.spec.kv_transfer.codecs[:-1], result.codec])
+        passed = f"{result.prefill} to {result.decode}, as {codecs} over {result.transport}"
         return Verdict("True", "ProbePassed", passed)
     if probe and probe.failures:
         result = probe.result
-        return Verdict("False", "ProbeFailed", f"{result.prefill} to {result.decode}: {result.reason}")
+        how = f", as {result.codec}" if len(trial.spec.kv_transfer.codecs) > 1 else ""
+        return Verdict("False", "ProbeFailed", f"{result.prefill} to {result.decode}{how}: {result.reason}")
     for role, fleet in trial.fleets.items():
         if not any(group.ready for group in fleet.new):
             return Verdict("Unknown", "WaitingForEngines", f"no {role} engine that matches the spec is ready")

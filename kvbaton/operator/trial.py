@@ -8,7 +8,7 @@ from kvbaton.operator.revision import Failure, Pass, Probe, Revision
 from kvbaton.operator.rollout import Fleet, Partner
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.probe import ProbeResult
-from kvbaton.protocol.transfer import Codec
+from kvbaton.protocol.transfer import Codec, CodecSetting
 from kvbaton.spec.deployment import Spec
 
 # What a revision that has displaced engines is allowed before they come back.
@@ -26,7 +26,7 @@ class ProbeRequest:
     pair: str
     prefill: str  # pods
     decode: str
-    codec: Codec
+    codecs: tuple[Codec, ...]  # to be tried in turn, until one fails
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Trial:
         return next((failure for failure in found if failure and failure.attempt == self._attempt), None)
 
     @property
-    def codec(self) -> Codec:
+    def codec(self) -> CodecSetting:
         """The one for routers to use. Like a revision, a new one carries no traffic until it has passed."""
         decode = self.fleets["decode"]
         last = max(
@@ -84,7 +84,7 @@ class Trial:
             return None
         # In turn, so that one bad node does not condemn a revision.
         pods = prefill[failures % len(prefill)], decode[failures % len(decode)]
-        return ProbeRequest(self.pair, *pods, self.spec.kv_transfer.codec)
+        return ProbeRequest(self.pair, *pods, self.spec.kv_transfer.codecs)
 
     def judged(self, outcome: tuple[str, ProbeResult] | None, now: float) -> "Trial":
         """With the targets' notes brought up to date. `outcome` is a pair and a probe that has just ended."""

@@ -38,3 +38,5 @@ ERROR_PREFIX = "kvbaton: error: "
 
 # By default, the requests that may wait in a router for room on decode.
 MAX_QUEUE = 128
+# The most that may be asked for. Each holds a connection and its body while it waits.
+LONGEST_QUEUE = 65536

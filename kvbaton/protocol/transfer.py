@@ -5,6 +5,9 @@ from typing import Annotated, Literal
 import msgspec
 
 Codec = Literal["c8", "none"]
+# What a deployment asks of its routers. Under auto they choose for each request, and workers never see it.
+CodecSetting = Literal["c8", "none", "auto"]
+Split = Literal["always", "never", "auto"]
 TransferId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9A-Za-z_-]{1,64}\Z")]
 
 # Decode's words, in a receipt, for a prefill that it cannot reach. The router avoids such a pair for a while.
@@ -12,6 +15,11 @@ UNANSWERED, STALLED, UNREADABLE = UNREACHED = ("did not answer for", "nothing ar
 
 # In `kv_transfer_params` of prefill's reply: the file of the prompt's hidden states, or why there is none.
 STATES_PATH, STATES_ERROR = "hidden_states_path", "hidden_states_error"
+
+
+def codecs_of(setting: CodecSetting) -> tuple[Codec, ...]:
+    """All that may carry a request's cache, and so must each pass a probe. The lossy one comes last."""
+    return ("none", "c8") if setting == "auto" else (setting,)
 
 
 class ExportParams(msgspec.Struct, frozen=True):

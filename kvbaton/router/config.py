@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from kvbaton.protocol.cluster import MAX_QUEUE
-from kvbaton.protocol.transfer import Codec
+from kvbaton.protocol.transfer import CodecSetting, Split
 
 
 @dataclass(frozen=True)
@@ -20,8 +19,8 @@ class Discovery:
 class RouterConfig:
     prefill: tuple[str, ...]  # base URLs; the workers are named prefill-0, prefill-1, ... by position
     decode: tuple[str, ...]
-    codec: Codec = "c8"
-    split: Literal["always", "never"] = "always"
+    codec: CodecSetting = "c8"
+    split: Split = "always"
     api_key: str | None = field(default=None, repr=False)
     secret: bytes = field(default=b"", repr=False)
     discovery: Discovery | None = None  # in place of the URLs

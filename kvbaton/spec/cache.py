@@ -133,7 +133,7 @@ def check_cache(spec: Spec, checkpoint: Checkpoint) -> None:
             f"--block-size is {block}, but NZ cuts a C8 cache into tiles of {_NZ_TOKENS}: remove the flag"
         )
     if spec.decode.kv_cache == "auto":
-        if static and spec.has_connector and spec.kv_transfer.codec == "none":
+        if static and spec.has_connector and spec.kv_transfer.codec != "c8":
             raise KvbatonError(
                 f"{model} asks for a C8 cache on decode, which codec none cannot fill: use codec c8"
             )

@@ -5,8 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from kvbaton.protocol.cluster import LONGEST_QUEUE, MAX_QUEUE
 from kvbaton.protocol.descriptor import Role
-from kvbaton.protocol.transfer import Codec
+from kvbaton.protocol.transfer import Codec, CodecSetting, Split, codecs_of
 from kvbaton.spec import context
 from kvbaton.spec.merge import merge_json_flags
 from kvbaton.spec.owned import EngineArgs
@@ -40,7 +41,6 @@ Accelerator = Literal["ascend", "cuda", "cpu"]
 Connector = Literal["kvbaton", "upstream"]
 Executor = Literal["native", "ray"]
 KvCache = Literal["auto", "c8"]
-Split = Literal["always", "never"]
 Transport = Literal["auto", "tcp", "rdma"]
 Image = Annotated[
     str, Field(max_length=1024), shaped("[!-~]+", "names no image; give one such as example.com/vllm:1.0")
@@ -157,16 +157,35 @@ class KvTransfer(Section):
         default="kvbaton",
         description="Whose code moves the cache. upstream is the engine's own, which ignores codec.",
     )
-    codec: Codec = Field(default="c8", description="How the cache travels: as int8, or bit for bit.")
+    codec: CodecSetting = Field(
+        default="c8",
+        description="How the cache travels: as int8, or bit for bit. auto is bit for bit over any link on "
+        "which int8 would save no time.",
+    )
     transport: Transport = Field(default="auto", description="What Mooncake carries it over.")
 
     @property
     def is_upstream(self) -> bool:
         return self.connector == "upstream"
 
+    @property
+    def codecs(self) -> tuple[Codec, ...]:
+        """Those to probe with. The upstream connector ignores them, so there one is enough."""
+        return codecs_of(self.codec)[-1:] if self.is_upstream else codecs_of(self.codec)
+
 
 class Router(Section):
-    split: Split = Field(default="always", description="Whether requests go through a prefill engine.")
+    split: Split = Field(
+        default="always",
+        description="Whether requests go through a prefill engine. auto chooses for each, by measured speeds "
+        "and load.",
+    )
+    max_queue: int = Field(
+        default=MAX_QUEUE,
+        ge=0,
+        le=LONGEST_QUEUE,
+        description="Requests that may wait in each router for room on decode. Any more get a 429.",
+    )
     replicas: int = Field(default=1, ge=1, le=64, description="How many router pods.")
     service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = Field(
         default="ClusterIP", description="The type of the Service in front of them."
@@ -194,6 +213,7 @@ _ServedName = Annotated[
 
 
 _NOT_UPSTREAM = "self.kvTransfer.connector != 'upstream'"
+_ALWAYS_HANDS_OVER = f"{_NOT_UPSTREAM} && self.router.split == 'always'"
 _NO_PULL = f"{_NOT_UPSTREAM} || self.router.split == 'never'"
 _NOT_ASCEND = "(has(self.accelerator) && self.accelerator != 'ascend')"
 _PREFILL_TP, _DECODE_TP = "self.prefill.tensorParallel", "self.decode.tensorParallel"
@@ -256,7 +276,8 @@ class Spec(Section):
         default=None, description="The layers whose states prefill writes out for each prompt, and where to."
     )
     api_key_secret: SecretKey | None = Field(
-        default=None, description="Holds the key that clients must send."
+        default=None,
+        description="Holds the keys that clients may send, one to a line. A change needs no restart.",
     )
     shared_memory: Size = Field(default="16Gi", description="The limit of each engine pod's /dev/shm.")
     network: Network = Field(default=Network(), description="How engine pods reach each other.")
@@ -276,8 +297,8 @@ class Spec(Section):
     rules = (
         Rule(
             "decode.kvCache c8 needs kvTransfer.codec c8, as none cannot make floats into int8",
-            "self.decode.kvCache != 'c8' || self.kvTransfer.codec != 'none'",
-            lambda self: self.decode.kv_cache != "c8" or self.kv_transfer.codec != "none",
+            "self.decode.kvCache != 'c8' || self.kvTransfer.codec == 'c8'",
+            lambda self: self.decode.kv_cache != "c8" or self.kv_transfer.codec == "c8",
         ),
         Rule(
             "decode.kvCache c8 has no attention kernel on cuda: set it to auto",
@@ -307,7 +328,7 @@ class Spec(Section):
         Rule(
             "hiddenStates are written by kvbaton's connector on prefill: "
             "they need kvTransfer.connector kvbaton and router.split always",
-            f"!has(self.hiddenStates) || {_NOT_UPSTREAM} && self.router.split != 'never'",
+            f"!has(self.hiddenStates) || {_ALWAYS_HANDS_OVER}",
             lambda self: not self.hidden_states or self.always_hands_over,
         ),
         Rule(
@@ -323,8 +344,14 @@ class Spec(Section):
         Rule(
             "deterministic serves every request by kvbaton's hand-over, and none whole: "
             "it needs kvTransfer.connector kvbaton and router.split always",
-            f"!self.deterministic || {_NOT_UPSTREAM} && self.router.split != 'never'",
+            f"!self.deterministic || {_ALWAYS_HANDS_OVER}",
             lambda self: not self.deterministic or self.always_hands_over,
+        ),
+        Rule(
+            "under kvTransfer.codec auto, a request's numbers depend on the link's speed: "
+            "set it to c8 or none, or remove deterministic",
+            "!self.deterministic || self.kvTransfer.codec != 'auto'",
+            lambda self: not self.deterministic or self.kv_transfer.codec != "auto",
         ),
         Rule(
             "what another connector loads depends on earlier requests: "
@@ -366,7 +393,7 @@ class Spec(Section):
     @property
     def always_hands_over(self) -> bool:
         """By kvbaton's own connector."""
-        return not self.kv_transfer.is_upstream and self.router.split != "never"
+        return not self.kv_transfer.is_upstream and self.router.split == "always"
 
     @property
     def has_connector(self) -> bool:

@@ -17,7 +17,7 @@ class Scripted(admission.Admission):
         members = [("prefill-0", "prefill", 0), *((f"decode-{n}", "decode", x) for n, x in enumerate(loads))]
         alike = {"health": "ready", "descriptor": SimpleNamespace(boot_id="1")}
         fleet = {name: SimpleNamespace(id=name, role=role, inflight=x, **alike) for name, role, x in members}
-        super().__init__(SimpleNamespace(members=fleet), None)
+        super().__init__(SimpleNamespace(members=fleet), None, ["c8"])
         self.asked = []
         monkeypatch.setattr(admission, "RETRY_SECONDS", 0)
         monkeypatch.setattr(admission, "time", SimpleNamespace(monotonic=lambda: seconds * len(self.asked)))

@@ -29,7 +29,7 @@ def refusal(kvbaton, stand_ins):
     [
         (["--prefill-tp", 2], "prefill TP 2 does not fit the 9 attention heads"),
         (["--decode", 0], "decode.replicas is 0: it must be greater than or equal to 1"),
-        (["--codec", "auto"], "'c8'"),
+        (["--codec", "fp8"], "'c8'"),
         (["--connector", "upstream", "--", "--disable-log-stats"], "remove --disable-log-stats"),
         (["--max-model-len", 64], "vLLM's flags go after `--`"),
         (["--", "-tp", 3], "--prefill-tp"),

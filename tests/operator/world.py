@@ -105,7 +105,7 @@ class World:
             wrong = any(
                 GARBLES in args(self.objects["Pod", pod]) for pod in (request.prefill, request.decode)
             )
-            wrong |= request.codec in self.broken_codecs
+            wrong |= any(codec in self.broken_codecs for codec in request.codecs)
             verdict = ("fail", "the cache did not arrive as it was made") if wrong else ("pass", None)
             result = ProbeResult(
                 request.prefill, request.decode, *verdict, "tcp", "c8", 330, 53, 100, 1e9, 0.01

@@ -112,7 +112,7 @@ def test_one_role_can_be_merged_from_the_other():
         ("  decode: {replicas: true}", "it must be a whole number"),
         ("  decode: 2", "spec.decode is '2': it must be a set of fields"),
         ("  decode: {kvCache: fp8}", "it must be 'auto' or 'c8'"),
-        ("  kvTransfer: {codec: auto}", "it must be 'c8' or 'none'"),
+        ("  kvTransfer: {codec: fp8}", "it must be 'c8', 'none' or 'auto'"),
         ("  accelerator: tpu", "it must be 'ascend', 'cuda' or 'cpu'"),
         ("  engineArgs: --seed 1", "it must be a list"),
         ("  engineArgs: [--seed 1]", "make the flag and its value two items"),

@@ -63,7 +63,7 @@ spec:
             - model
             x-kubernetes-validations:
             - message: decode.kvCache c8 needs kvTransfer.codec c8, as none cannot make floats into int8
-              rule: self.decode.kvCache != 'c8' || self.kvTransfer.codec != 'none'
+              rule: self.decode.kvCache != 'c8' || self.kvTransfer.codec == 'c8'
             - message: 'decode.kvCache c8 has no attention kernel on cuda: set it to auto'
               rule: self.decode.kvCache != 'c8' || !has(self.accelerator) || self.accelerator != 'cuda'
             - message: 'the upstream connector copies floats as they are, so it cannot fill a C8 cache: set decode.kvCache
@@ -93,8 +93,8 @@ spec:
                 || arg.startsWith('--dec') || arg.startsWith('-dcp'))))
             - message: 'hiddenStates are written by kvbaton''s connector on prefill: they need kvTransfer.connector
                 kvbaton and router.split always'
-              rule: '!has(self.hiddenStates) || self.kvTransfer.connector != ''upstream'' && self.router.split !=
-                ''never'''
+              rule: '!has(self.hiddenStates) || self.kvTransfer.connector != ''upstream'' && self.router.split ==
+                ''always'''
             - message: 'hiddenStates cannot be gathered from several stages: remove prefill.pipelineParallel'
               rule: '!has(self.hiddenStates) || self.prefill.pipelineParallel <= 1'
             - message: 'a prompt that another connector loads has no hiddenStates: remove prefill.extraConnectors'
@@ -102,7 +102,10 @@ spec:
                 == 0)'
             - message: 'deterministic serves every request by kvbaton''s hand-over, and none whole: it needs kvTransfer.connector
                 kvbaton and router.split always'
-              rule: '!self.deterministic || self.kvTransfer.connector != ''upstream'' && self.router.split != ''never'''
+              rule: '!self.deterministic || self.kvTransfer.connector != ''upstream'' && self.router.split == ''always'''
+            - message: 'under kvTransfer.codec auto, a request''s numbers depend on the link''s speed: set it to
+                c8 or none, or remove deterministic'
+              rule: '!self.deterministic || self.kvTransfer.codec != ''auto'''
             - message: 'what another connector loads depends on earlier requests: remove both roles'' extraConnectors,
                 or deterministic'
               rule: '!self.deterministic || (!has(self.prefill.extraConnectors) || size(self.prefill.extraConnectors)
@@ -838,11 +841,13 @@ spec:
                     - upstream
                     default: kvbaton
                   codec:
-                    description: 'How the cache travels: as int8, or bit for bit.'
+                    description: 'How the cache travels: as int8, or bit for bit. auto is bit for bit over any link
+                      on which int8 would save no time.'
                     type: string
                     enum:
                     - c8
                     - none
+                    - auto
                     default: c8
                   transport:
                     description: What Mooncake carries it over.
@@ -857,16 +862,25 @@ spec:
                 type: object
                 default:
                   split: always
+                  maxQueue: 128
                   replicas: 1
                   serviceType: ClusterIP
                 properties:
                   split:
-                    description: Whether requests go through a prefill engine.
+                    description: Whether requests go through a prefill engine. auto chooses for each, by measured
+                      speeds and load.
                     type: string
                     enum:
                     - always
                     - never
+                    - auto
                     default: always
+                  maxQueue:
+                    description: Requests that may wait in each router for room on decode. Any more get a 429.
+                    type: integer
+                    maximum: 65536
+                    minimum: 0
+                    default: 128
                   replicas:
                     description: How many router pods.
                     type: integer
@@ -1121,7 +1135,7 @@ spec:
                     - message: names no folder
                       rule: self.matches(r'^([^\x00]+)$')
               apiKeySecret:
-                description: Holds the key that clients must send.
+                description: Holds the keys that clients may send, one to a line. A change needs no restart.
                 type: object
                 required:
                 - name

@@ -8,9 +8,10 @@ from typer import Argument, Option
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import API_KEY_VARIABLE
 
-CODEC_HELP = "How the cache travels: c8 is int8 and lossy, none is bit for bit."
+CODEC_HELP = "How the cache travels: c8 is int8 and lossy, none is bit for bit, auto goes by the link."
 CONNECTOR_HELP = "Whose code moves the cache: upstream is the engine's own Mooncake connector."
-SPLIT_HELP = "With never, decode engines run whole requests."
+SPLIT_HELP = "With never, decode engines run whole requests. With auto, they do where that is quicker."
+QUEUE_HELP = "Requests that may wait for room on decode. Any more get a 429."
 KV_CACHE_HELP = "With c8, decode keeps its cache as int8, which holds twice as much as 16 bits."
 KV_SCALES_HELP = "From `kvbaton calibrate`. It implies --decode-kv-cache c8."
 STATES_LAYERS_HELP = "Write out these layers' states for each prompt, such as 2,15,27. 0 is the embeddings."
@@ -38,6 +39,10 @@ Port = Annotated[int, Option(min=0, max=65535, metavar="PORT", help="The port to
 ApiKey = Annotated[
     str | None,
     Option(envvar=[API_KEY_VARIABLE, "VLLM_API_KEY"], metavar="KEY", help="The key that clients must send."),
+]
+ApiKeyFile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Keys that clients may send, one to a line. A change needs no restart."),
 ]
 
 

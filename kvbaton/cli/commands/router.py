@@ -6,13 +6,12 @@ from typing import Annotated
 from typer import Option
 
 from kvbaton.cli.addresses import LOOPBACK, worker_url
-from kvbaton.cli.commands.options import CODEC_HELP, SPLIT_HELP, ApiKey, Host, Port, check_key
+from kvbaton.cli.commands.options import CODEC_HELP, QUEUE_HELP, SPLIT_HELP, ApiKey, Host, Port, check_key
 from kvbaton.errors import KvbatonError
-from kvbaton.protocol.cluster import DEPLOYMENT, SETTLE_SECONDS
+from kvbaton.protocol.cluster import DEPLOYMENT, LONGEST_QUEUE, MAX_QUEUE, SETTLE_SECONDS
 from kvbaton.protocol.routes import deployment_secret
-from kvbaton.protocol.transfer import Codec
+from kvbaton.protocol.transfer import CodecSetting, Split
 from kvbaton.router.config import Discovery, RouterConfig
-from kvbaton.spec.deployment import Split
 
 _CLUSTER = "Under Kubernetes or another supervisor"
 _LABEL_VALUE = r"[A-Za-z0-9]([-._A-Za-z0-9]{0,61}[A-Za-z0-9])?"
@@ -26,8 +25,9 @@ def router(
     prefill: Annotated[
         list[str] | None, Option(metavar="URL", help="A prefill engine. Repeat it for more.")
     ] = None,
-    codec: Annotated[Codec, Option(help=CODEC_HELP)] = "c8",
+    codec: Annotated[CodecSetting, Option(help=CODEC_HELP)] = "c8",
     split: Annotated[Split, Option(help=SPLIT_HELP)] = "always",
+    max_queue: Annotated[int, Option(min=0, max=LONGEST_QUEUE, metavar="N", help=QUEUE_HELP)] = MAX_QUEUE,
     api_key: ApiKey = None,
     host: Host = LOOPBACK,
     port: Port = 8000,
@@ -74,7 +74,7 @@ def router(
         raise KvbatonError("--discover finds the engines itself: drop it, or drop --prefill and --decode")
     if not discovery and not decode:
         raise KvbatonError("no decode engine given: add --decode URL, or --discover NAME in a cluster")
-    if not discovery and split == "always" and not prefill:
+    if not discovery and split != "never" and not prefill:
         raise KvbatonError("no prefill engine given: add --prefill URL, or --split never")
     if port and control_port == port:
         raise KvbatonError(f"--control-port is {port}, as is --port: give it another")
@@ -86,6 +86,7 @@ def router(
         decode=tuple(map(worker_url, decode or [])),
         codec=codec,
         split=split,
+        max_queue=max_queue,
         api_key=api_key,
         secret=deployment_secret(),
         discovery=discovery,

@@ -10,6 +10,7 @@ from kvbaton.cli.commands.options import (
     CONNECTOR_HELP,
     KV_CACHE_HELP,
     KV_SCALES_HELP,
+    QUEUE_HELP,
     SPLIT_HELP,
     STATES_FOLDER_HELP,
     STATES_LAYERS_HELP,
@@ -24,8 +25,9 @@ from kvbaton.cli.commands.options import (
     states_fields,
 )
 from kvbaton.cli.description import described
-from kvbaton.protocol.transfer import Codec
-from kvbaton.spec.deployment import Connector, KvCache, Split
+from kvbaton.protocol.cluster import MAX_QUEUE
+from kvbaton.protocol.transfer import CodecSetting, Split
+from kvbaton.spec.deployment import Connector, KvCache
 
 
 def serve(
@@ -43,7 +45,7 @@ def serve(
     decode_pp: Annotated[
         int | None, Option(metavar="P", help="Decode's pipeline stages.", show_default="1")
     ] = None,
-    codec: Annotated[Codec | None, Option(help=CODEC_HELP, show_default="c8")] = None,
+    codec: Annotated[CodecSetting | None, Option(help=CODEC_HELP, show_default="c8")] = None,
     connector: Annotated[Connector | None, Option(help=CONNECTOR_HELP, show_default="kvbaton")] = None,
     decode_kv_cache: Annotated[KvCache | None, Option(help=KV_CACHE_HELP, show_default="auto")] = None,
     decode_kv_scales: Annotated[
@@ -51,6 +53,9 @@ def serve(
         Option(metavar="FILE", help=KV_SCALES_HELP, show_default="the checkpoint's, or calibrated once"),
     ] = None,
     split: Annotated[Split | None, Option(help=SPLIT_HELP, show_default="always")] = None,
+    max_queue: Annotated[
+        int | None, Option(metavar="N", help=QUEUE_HELP, show_default=str(MAX_QUEUE))
+    ] = None,
     hidden_states_layers: Annotated[str | None, Option(metavar="IDS", help=STATES_LAYERS_HELP)] = None,
     hidden_states_folder: Annotated[str | None, Option(metavar="FOLDER", help=STATES_FOLDER_HELP)] = None,
     deterministic: Deterministic = False,
@@ -72,6 +77,7 @@ def serve(
         "kvTransfer.codec": codec,
         "kvTransfer.connector": connector,
         "router.split": split,
+        "router.maxQueue": max_queue,
         "deterministic": deterministic or None,
         **cache_fields(decode_kv_cache, decode_kv_scales),
         **states_fields(hidden_states_layers, hidden_states_folder),

@@ -29,7 +29,8 @@ from kvbaton.cli.description import described
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import ENGINE_PORTS
 from kvbaton.protocol.descriptor import Role, peer_of
-from kvbaton.spec.deployment import Accelerator, Connector, Executor, KvCache, Split, Transport
+from kvbaton.protocol.transfer import Split
+from kvbaton.spec.deployment import Accelerator, Connector, Executor, KvCache, Transport
 
 _GROUP = "An engine on several nodes"
 _SUPERVISED = "Under Kubernetes or another supervisor"
