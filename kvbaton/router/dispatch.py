@@ -83,6 +83,10 @@ class Dispatcher:
     def can_serve(self, began: Worker | None = None) -> bool:
         return self._suffice(self._peers(began))
 
+    def runs_whole(self, request: legs.Request) -> bool:
+        """Whether some ready worker may run this request by itself."""
+        return self._place_whole(self._of_model(request, self._peers(None))) is not None
+
     async def dispatch(
         self,
         request: legs.Request,
@@ -253,7 +257,10 @@ class Dispatcher:
         workers = self._peers(attempts.began)
         if attempts.not_found:
             workers = [worker for worker in workers if worker.model not in attempts.not_found]
-        name = field_of(attempts.request.fields, "model")
+        return self._of_model(attempts.request, workers)
+
+    def _of_model(self, request: legs.Request, workers: list[Worker]) -> list[Worker]:
+        name = field_of(request.fields, "model")
         named = [worker for worker in workers if worker.model == name]
         return named if 0 < len(named) < len(workers) and self._suffice(named) else workers
 
