@@ -12,6 +12,7 @@ from kvbaton.protocol.descriptor import Descriptor, Role, difference
 from kvbaton.protocol.prefixes import UNKNOWN, Prompt
 from kvbaton.protocol.routes import DESCRIPTOR_PATH, SECRET_VARIABLE
 from kvbaton.router.errors import LateError, NotListeningError, WorkerError
+from kvbaton.router.index import PrefixIndex
 from kvbaton.router.links import Links
 from kvbaton.router.load import Claim
 from kvbaton.router.member import Member
@@ -40,6 +41,7 @@ class Fleet:
         self.enrolled = False  # whether it has been told who its members are
         self.model_name = ""  # one that is served, or the last that was
         self.links = Links()
+        self.index = PrefixIndex()
         self._upstream = upstream
         upstream.on_break = self.doubt
         self._turns = itertools.count(1)
@@ -70,7 +72,8 @@ class Fleet:
 
     def snapshot(self, prompt: Prompt = UNKNOWN) -> list[Worker]:
         """The ranks of the workers in rotation."""
-        return [rank for member in self.members.values() if not member.hold for rank in member.ranks(prompt)]
+        members, held = self.members.values(), self.index.held(prompt)
+        return [rank for member in members if not member.hold for rank in member.ranks(prompt, held)]
 
     def in_rotation(self, worker: Worker) -> bool:
         """Whether a worker from an earlier snapshot takes traffic, and has not restarted or been replaced."""
@@ -91,6 +94,9 @@ class Fleet:
         load = self.members[worker.id].loads[worker.rank]
         claim = Claim(load, next(self._turns), worker.uncached, computes=computes)
         scope.callback(claim.close)
+        if worker.prompt.digests:
+            ended = self.index.expect((worker.id, worker.rank), worker.prompt)
+            scope.callback(lambda: ended(claim.has_result))
         return claim
 
     def unreachable(self, worker: Worker) -> None:

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from kvbaton.protocol.cluster import SETTLE_SECONDS
+from kvbaton.protocol.transfer import codecs_of
 from kvbaton.router import roster
 from kvbaton.router.admission import Gate
 from kvbaton.router.app import front_door
@@ -45,7 +46,7 @@ async def _dispatching(config: RouterConfig) -> AsyncIterator[Dispatcher]:
     """All that lies behind the ports. It follows its workers for the length of the block."""
     upstream = Upstream(config.secret)
     fleet = Fleet(upstream)
-    handovers = Handovers(fleet, upstream, config.codec)
+    handovers = Handovers(fleet, upstream, codecs_of(config.codec)[-1])
     gate = Gate(lambda: fleet.members.values(), config.max_queue)
     splits = config.split != "never"
     quarantine = Quarantine(handovers, splits=splits)
