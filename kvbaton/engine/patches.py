@@ -303,3 +303,17 @@ def keep_c8_off_prefill(layers: Mapping[str, Any]) -> None:
         impl = getattr(layer, "impl", None)
         if type(impl).__name__ == "AscendC8AttentionBackendImpl":
             impl.__class__ = type(impl).__mro__[1]
+
+
+def divert_cache_events(pool: Any, queue: Any) -> None:
+    """vLLM's block pool appends its KV events to `queue` from now on, and publishes none.
+
+    They carry tokens and salts, and its only publisher is a socket. That also waits for a step, so it
+    misses the reset of an idle engine.
+    """
+    pool.enable_kv_cache_events, pool.kv_event_queue, pool.take_events = True, queue, list
+
+
+def intercept_prompts(engine: Any, generate: Callable[..., Any]) -> None:
+    """Only the call that starts a generation is sure to see the prompt that each of vLLM's APIs renders."""
+    engine.generate = functools.partial(generate, engine.generate)
