@@ -2,14 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvbaton.router.asgi import JSON_HEADERS, respond
+from kvbaton.router.asgi import respond
 from kvbaton.router.config import RouterConfig
 from kvbaton.router.dispatch import Dispatcher
-from kvbaton.router.errors import error_json
+from kvbaton.router.errors import ApiError
 from kvbaton.router.keys import Keys
 from kvbaton.router.legs import GENERATION_PATHS
 from kvbaton.router.relay import Relay
@@ -37,16 +38,26 @@ def _app(keys: Keys, dispatcher: Dispatcher, draining: asyncio.Event) -> ASGIApp
     routes, metrics = public_routes(dispatcher, draining), dispatcher.metrics
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if keys.required and scope["path"] not in _OPEN_PATHS and not keys.admit(scope["headers"]):
-            error = error_json(401, _NO_KEY)
-            await respond(send, 401, [*JSON_HEADERS, (b"www-authenticate", b"Bearer")], error)
-        elif scope["path"] not in GENERATION_PATHS:
-            await routes(scope, receive, send)
+        path = scope["path"]
+        if keys.required and path not in _OPEN_PATHS and not keys.admit(scope["headers"]):
+            await _refuse(send, path, ApiError(401, _NO_KEY), (b"www-authenticate", b"Bearer"))
+        elif path not in GENERATION_PATHS:
+            with suppress(ClientDisconnect):
+                await routes(scope, receive, send)
         elif scope["method"] != "POST":
-            await respond(
-                send, 405, [*JSON_HEADERS, (b"allow", b"POST")], error_json(405, "Method Not Allowed")
-            )
+            await _refuse(send, path, ApiError(405, "Method Not Allowed"), (b"allow", b"POST"))
         else:
-            await Relay(dispatcher, metrics, send).run(scope, receive)
+            try:
+                dispatcher.gate.refuse_if_full()
+            except ApiError as error:
+                metrics.request("shed")
+                await _refuse(send, path, error)
+            else:
+                await Relay(dispatcher, metrics, send).run(scope, receive)
 
     return app
+
+
+async def _refuse(send: Send, path: str, error: ApiError, *more: tuple[bytes, bytes]) -> None:
+    status, headers, content = error.response(path)
+    await respond(send, status, [*headers, *more], content)

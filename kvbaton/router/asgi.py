@@ -18,16 +18,22 @@ def header_text(value: bytes) -> str:
 
 
 async def read_body(scope: Scope, receive: Receive) -> bytes:
-    size = next((int(value) for name, value in scope["headers"] if name == b"content-length"), 0)
-    parts, received = [], 0
-    while max(size, received) <= body.MAX_BYTES:
+    """Raises ApiError for one that is too large or too slow, or that there is no room for."""
+    size = int(dict(scope["headers"]).get(b"content-length", b"").lstrip(b"0") or 0)
+    connection = scope["connection"]
+    received = bytearray()  # a list of reads could weigh forty times their bytes
+    while max(size, len(received)) <= body.MAX_BYTES:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
-        parts.append(message.get("body", b""))
-        received += len(parts[-1])
-        if received <= body.MAX_BYTES and not message.get("more_body"):
-            return b"".join(parts)
+        if connection.refusal:
+            raise connection.take_refusal()
+        part: bytes = message["body"]
+        if not (received or message["more_body"]):
+            return part
+        received += part
+        if len(received) <= body.MAX_BYTES and not message["more_body"]:
+            return bytes(received)
     raise ApiError(413, f"The request body is larger than {body.MAX_BYTES // 2**20} MiB.")
 
 

@@ -3,37 +3,24 @@
 import asyncio
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Self
+from contextlib import contextmanager, suppress
+from typing import Self, cast
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from kvbaton.router.connection import Connection, Port
 
 _GRACE_SECONDS = 2
-# Longer than clients and load balancers keep an idle connection, so that it is they who close it.
-_KEEP_ALIVE_SECONDS = 75
-_LINGER_SECONDS = 1
-
-
-class _Connection(HttpToolsProtocol):
-    def shutdown(self) -> None:
-        """In a drain, a connection stays open a moment beyond its last answer.
-
-        A stream that began before the drain has promised keep-alive, and a busy client sends its next request
-        the instant that it ends. That one is answered, with `Connection: close`, where uvicorn would drop it.
-        """
-        if not self.server_state.lame_duck:
-            super().shutdown()
-        elif self.cycle is None or self.cycle.response_complete:
-            self.loop.call_later(_LINGER_SECONDS, super().shutdown)
-        else:
-            self.timeout_keep_alive = _LINGER_SECONDS
+TICK_SECONDS = 1.0
+# Linux would queue megabytes for a client that does not read, and hide for minutes whether it has stopped.
+_UNSENT_BYTES = 64 * 2**10
 
 
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
+        self.server_state = Port()
         self.listening: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @contextmanager
@@ -47,14 +34,16 @@ class _Server(uvicorn.Server):
 
 class Listener:
     def __init__(self, app: ASGIApp, *sockets: socket.socket) -> None:
-        # Accepted sockets inherit this. asyncio sets it only on some, and a token must not wait for an ACK.
+        # Accepted sockets inherit these. asyncio sets the first only on some; a token must not await an ACK.
         for sock in sockets:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with suppress(OSError):  # not every sandbox's kernel has it
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         self._sockets = list(sockets)
         self._server = _Server(
             uvicorn.Config(
                 app,
-                http=_Connection,
+                http=Connection,
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -62,12 +51,13 @@ class Listener:
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             )
         )
 
     async def __aenter__(self) -> Self:
         self._task = asyncio.create_task(self._server.serve(self._sockets))
+        clock = asyncio.create_task(self._keep_time())
+        self._task.add_done_callback(lambda _: clock.cancel())
         try:
             await asyncio.wait([self._task, self._server.listening], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
@@ -76,6 +66,19 @@ class Listener:
         if self._task.done():
             self._task.result()
         return self
+
+    @property
+    def connections(self) -> list[Connection]:
+        return cast(list[Connection], list(self._server.server_state.connections))
+
+    def tick(self) -> None:
+        for connection in self.connections:
+            connection.tick()
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self.tick()
 
     async def drain(self, settle: int, seconds: int) -> None:
         """Answer with `Connection: close` for `settle` seconds, then stop listening and finish requests."""

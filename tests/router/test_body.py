@@ -22,9 +22,11 @@ def depth(value):
     return 1 + max(map(depth, value), default=0) if isinstance(value, list) else 0
 
 
-@given(values, st.integers(0, 5))
-def test_depth_counts_structure_and_not_brackets_in_strings(value, limit):
-    assert body.deeper_than(json.dumps(value).encode(), limit) == (depth(value) > limit)
+@given(values, st.integers(0, 12))
+def test_depth_counts_structure_and_not_brackets_in_strings(value, wraps):
+    for _ in range(wraps):
+        value = [[], value, {}]
+    assert body.depth(json.dumps(value).encode()) == depth(value)
 
 
 @given(st.dictionaries(texts, values))
