@@ -37,6 +37,10 @@ class Admission:
             raise KvbatonError(f"the router cannot use {name}: it {member.problem}")
         return member.health == "ready"
 
+    def decode_runs_whole(self) -> bool:
+        descriptors = (each.descriptor for each in self._fleet.members.values() if each.role == "decode")
+        return any(each and each.runs_whole for each in descriptors)
+
     def admit(self, name: str, admitted: bool = True) -> None:
         """A worker that is not admitted takes no traffic, but can be probed."""
         listings = {member.id: member.listing for member in self._fleet.members.values()}

@@ -94,12 +94,12 @@ def environment(spec: Spec, role: Role) -> dict[str, str]:
     return env
 
 
-def check_front_door(spec: Spec, address: str, api_key: str | None) -> None:
+def check_front_door(spec: Spec, address: str, *, keyed: bool) -> None:
     """A file that asks for a key must never open the router to the network without one."""
-    if not spec.api_key_secret or api_key:
+    if not spec.api_key_secret or keyed:
         return
     fault = "apiKeySecret names a Secret, which only a cluster has"
-    cure = f"set {API_KEY_VARIABLE} or give --api-key"
+    cure = f"set {API_KEY_VARIABLE}, or give --api-key or --api-key-file"
     if not ipaddress.ip_address(address).is_loopback:
         raise KvbatonError(f"{fault}, and {address} would be open to anyone: {cure}")
     _warn(f"{fault}, so the router checks no key: {cure}")

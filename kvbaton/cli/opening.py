@@ -1,6 +1,7 @@
 """The first start of `serve`: wait for the workers, prove the hand-over, and tell the user."""
 
 import asyncio
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -32,8 +33,20 @@ async def open_for_use(
         if not all(await asyncio.gather(*map(_is_healthy, config.prefill + config.decode))):
             await asyncio.sleep(_DYING_SECONDS)
         raise KvbatonError(f"{error} (logs: {logs})") from None
+    if config.split == "auto" and not admission.decode_runs_whole():
+        why = "with their engines' settings, decode workers cannot prefill"
+        report.complain("warning", f"split is auto, but every request will be split: {why}")
     report.say(f"Serving {model} at {url}/v1 until Ctrl-C. Try it:")
-    report.say(report.curl_line(url, model, question, keyed=bool(config.api_key)))
+    if file := config.api_key_file:
+        report.say(f"{report.curl_line(url, model, question, keyed=False)} {_first_key_header(file)}")
+    else:
+        report.say(report.curl_line(url, model, question, keyed=bool(config.api_key)))
+
+
+def _first_key_header(file: Path) -> str:
+    """The user's shell reads the key, since output ends up in logs."""
+    first = f"tr -cd '[:graph:]\\n' <{shlex.quote(str(file.absolute()))} | grep -m1 '^[^#]'"
+    return f'-H "Authorization: Bearer $({first})"'
 
 
 async def _wait_until_ready(admission: Admission, workers: Mapping[str, Supervisor]) -> None:

@@ -34,11 +34,11 @@ from kvbaton.spec.deployment import Spec
 from kvbaton.spec.launch import launch
 
 
-def serve(spec: Spec, *, host: str, port: int, api_key: str | None) -> None:
+def serve(spec: Spec, *, host: str, port: int, api_key: str | None, api_key_file: Path | None) -> None:
     with contextlib.ExitStack() as sockets:
         front = sockets.enter_context(reserve(host, port))
         front.listen()  # claims the port now, so that a second `serve` is refused at once
-        local.check_front_door(spec, address_of(front)[0], api_key)
+        local.check_front_door(spec, address_of(front)[0], keyed=bool(api_key or api_key_file))
         spec = local.without_cluster(spec)
         for role in spec.roles:
             spec = local.on_one_node(spec, role)
@@ -52,7 +52,7 @@ def serve(spec: Spec, *, host: str, port: int, api_key: str | None) -> None:
             replace(engine, env={**engine.env, **own})
             for engine, own in zip(_plan(spec, envs, found, sockets), devices, strict=True)
         ]
-        run_until_stopped(_supervise(spec, engines, front, api_key))
+        run_until_stopped(_supervise(spec, engines, front, api_key, api_key_file))
 
 
 def _plan(
@@ -81,15 +81,20 @@ def _plan(
     return engines
 
 
-async def _supervise(spec: Spec, engines: list[Engine], front: socket.socket, api_key: str | None) -> None:
+async def _supervise(
+    spec: Spec, engines: list[Engine], front: socket.socket, api_key: str | None, api_key_file: Path | None
+) -> None:
     secret = secrets.token_hex(32)
+    # Any key of the file may be gone by the time that a restarted worker is probed.
+    own_key = api_key or (secrets.token_hex(32) if api_key_file else None)
     config = RouterConfig(
         prefill=tuple(engine.url for engine in engines if engine.role == "prefill"),
         decode=tuple(engine.url for engine in engines if engine.role == "decode"),
         codec=spec.kv_transfer.codec,
         split=spec.router.split,
         max_queue=spec.router.max_queue,
-        api_key=api_key,
+        api_key=own_key,
+        api_key_file=api_key_file,
         secret=secret.encode(),
     )
     folder = Path(tempfile.mkdtemp(prefix="kvbaton-"))
@@ -107,7 +112,7 @@ async def _supervise(spec: Spec, engines: list[Engine], front: socket.socket, ap
             stack.callback(worker.stop)  # all together, before any is waited for
         url = url_of(front)
         router = await stack.enter_async_context(serving(config, front))
-        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        headers = {"Authorization": f"Bearer {own_key}"} if own_key else {}
         # The router bounds a probe's time itself.
         session = aiohttp.ClientSession(url, headers=headers, timeout=aiohttp.ClientTimeout())
         admission = Admission(router.fleet, await stack.enter_async_context(session), spec.kv_transfer.codecs)

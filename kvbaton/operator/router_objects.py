@@ -1,11 +1,10 @@
 """The router's Deployment, and the rights that it needs to find its workers."""
 
 from kvbaton.operator import containers
-from kvbaton.operator.containers import from_secret, http_probe
+from kvbaton.operator.containers import http_probe
 from kvbaton.operator.names import Object, Owner, digest
 from kvbaton.operator.overlay import overlay
 from kvbaton.protocol.cluster import (
-    API_KEY_VARIABLE,
     HEALTH_PATH,
     POD_IP,
     READY_PATH,
@@ -20,6 +19,7 @@ ROUTER = "router"
 
 _RBAC = "rbac.authorization.k8s.io"
 _USER = 65532
+_KEYS_VOLUME, _KEYS_FOLDER, _KEYS_FILE = "api-keys", "/etc/kvbaton", "api-keys"
 
 
 def router_name(owner: Owner) -> str:
@@ -69,11 +69,9 @@ def router_revision(deployment: Object) -> str:
 
 def _pod(owner: Owner, spec: Spec, image: str, codec: CodecSetting) -> Object:
     env = containers.own_env(owner)
-    if key := spec.api_key_secret:
-        env.append(from_secret(API_KEY_VARIABLE, key.name, key.key))
     # Where Ascend's runtime is the node's default, it would otherwise look for NPUs to mount.
     env.append({"name": "ASCEND_VISIBLE_DEVICES", "value": "void"})
-    container = {
+    container: Object = {
         "name": ROUTER,
         "image": image,
         "args": [
@@ -97,7 +95,7 @@ def _pod(owner: Owner, spec: Spec, image: str, codec: CodecSetting) -> Object:
             "capabilities": {"drop": ["ALL"]},
         },
     }
-    pod = {
+    pod: Object = {
         "serviceAccountName": router_name(owner),
         "securityContext": {
             "runAsNonRoot": True,
@@ -106,5 +104,11 @@ def _pod(owner: Owner, spec: Spec, image: str, codec: CodecSetting) -> Object:
             "seccompProfile": {"type": "RuntimeDefault"},
         },
     }
+    if secret := spec.api_key_secret:
+        # The kubelet updates a mounted folder when its Secret changes, but never a variable or a subPath.
+        source = {"secretName": secret.name, "items": [{"key": secret.key, "path": _KEYS_FILE}]}
+        pod["volumes"] = [{"name": _KEYS_VOLUME, "secret": source}]
+        container["volumeMounts"] = [{"name": _KEYS_VOLUME, "mountPath": _KEYS_FOLDER, "readOnly": True}]
+        container["args"] += ["--api-key-file", f"{_KEYS_FOLDER}/{_KEYS_FILE}"]
     metadata = {"labels": owner.labels(ROUTER)}
     return containers.pod_template(spec, container, pod, metadata, [spec.router.pod_template])

@@ -65,6 +65,8 @@ def test_a_bad_flag_ends_serve_in_one_line(refusal, model, flags, message):
         (["decode", "a/b", "--tp", 2, "--nodes", 2, "--leader", "a", "--port", 0], "each other on port 0"),
         (["router", "--decode", "127.0.0.1:1"], "add --prefill URL"),
         (["router", "--split", "never", "--decode", "127.0.0.1:1,127.0.0.1:2"], "is not a worker's URL"),
+        (["router", "--decode", "127.0.0.1:1", "--split", "auto"], "add --prefill URL"),
+        (["serve", "a/b", "--api-key-file", "absent"], "the API key file absent cannot be read"),
         (["router"], "add --decode URL, or --discover"),
         (["router", "--discover", "chat"], "--discover and --namespace go together"),
         (["router", "--discover", "a,b=c", "--namespace", "n"], "--discover is 'a,b=c'"),

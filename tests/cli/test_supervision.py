@@ -25,17 +25,36 @@ def test_serve_probes_every_worker_and_reports_the_hand_over(kvbaton, stand_ins,
     assert "\x1b" not in serve.out
 
 
+def pasted(line, **env):
+    """The URL, body and headers that a shell makes of it. A function stands in for curl, which may be absent."""
+    env |= {"PATH": os.environ["PATH"]}
+    words = subprocess.check_output(f"curl() {{ printf '%s\\n' \"$@\"; }}; {line}", shell=True, env=env)
+    url, _, content_type, _, body, _, authorization = words.decode().splitlines()
+    return url, body, dict(header.split(": ") for header in (content_type, authorization))
+
+
 @pytest.mark.parametrize(("chat", "path"), [(True, "/v1/chat/completions"), (False, "/v1/completions")])
 def test_the_curl_line_works_in_a_shell_and_hides_the_key(kvbaton, stand_ins, model, chat, path):
     serve = kvbaton("serve", model, "--port", 0, "--api-key", "sesame", **stand_ins.env(chat=chat))
-    line = serve.expect("^curl .*\n")[0]
-    env = {"PATH": os.environ["PATH"], "KVBATON_API_KEY": "sesame"}
-    # The shell's own function stands in for curl, which a machine may lack.
-    words = subprocess.check_output(f"curl() {{ printf '%s\\n' \"$@\"; }}; {line}", shell=True, env=env)
-    url, _, content_type, _, body, _, authorization = words.decode().splitlines()
-    headers = dict(header.split(": ") for header in (content_type, authorization))
+    url, body, headers = pasted(serve.expect("^curl .*\n")[0], KVBATON_API_KEY="sesame")
     assert json.loads(body)["model"] == str(model)
     assert httpx.post(url, content=body, headers=headers).json()["choices"][0]["text"] == f"from {path}"
+    assert "sesame" not in serve.out
+
+
+def test_serve_and_its_curl_line_outlast_every_key_of_a_file(kvbaton, stand_ins, model):
+    keys = model / "keys"
+    keys.write_text("# the team's\r\n\r\n  sesame \r\nsecond\r\n", encoding="utf-16")
+    serve = kvbaton("serve", model, "--port", 0, "--api-key-file", keys, "--codec=auto", **stand_ins.env())
+    line = serve.expect("^curl .*\n")[0]
+    assert re.findall(r"passed: \d+ tokens as (\w+)", serve.out) == ["none", "c8"]
+    url, body, first = pasted(line)
+    assert httpx.post(url, content=body, headers=first).status_code == 200
+    keys.write_text("rotated\n")
+    eventually(lambda: httpx.post(url, content=body, headers=first).status_code == 401)
+    assert httpx.post(url, content=body, headers=pasted(line)[2]).status_code == 200
+    os.kill(stand_ins.started(2)[0]["pid"], signal.SIGKILL)
+    serve.expect(r"^decode-0 is back\. .* as none .*\n.* as c8 ")
     assert "sesame" not in serve.out
 
 

@@ -148,6 +148,16 @@ def test_secrets_reach_only_the_pods_that_need_them():
     assert ("'door'" in router, "'hub'" in router) == (True, False)
 
 
+def test_the_keys_are_a_file_that_the_kubelet_keeps_up_to_date():
+    (router,) = made("Deployment", apiKeySecret={"name": "door", "key": "k"})
+    found = router["spec"]["template"]["spec"]
+    (volume,), (inner,) = found["volumes"], found["containers"]
+    (item,), (mount,) = volume["secret"]["items"], inner["volumeMounts"]
+    assert (item["key"], mount["name"], "subPath" in mount) == ("k", volume["name"], False)
+    assert inner["args"][-2:] == ["--api-key-file", f"{mount['mountPath']}/{item['path']}"]
+    assert "door" not in str(inner["env"])  # a key from there could not be revoked
+
+
 def test_users_text_is_neither_run_nor_expanded():
     text = "$(KVBATON_SECRET); $$ `id`"
     found = container(engineArgs=["--chat-template", text], env=[{"name": "A", "value": text}])

@@ -75,6 +75,25 @@ def test_what_does_not_reach_an_engine_restarts_none(change):
     assert complete(world)
 
 
+@pytest.mark.parametrize("accelerator", ["ascend", "cuda"])
+def test_the_routers_settings_reach_it_and_restart_no_engine(accelerator):
+    world = serving(accelerator=accelerator)
+    world.set(router={"split": "auto", "maxQueue": 7}, kvTransfer={"codec": "auto"})
+    world.set(apiKeySecret={"name": "door", "key": "k"}).run()
+    assert [name.split("-")[1] for name in world.started if "router" not in name] == []
+    assert "--codec auto --split auto --max-queue 7" in " ".join(args(*world.pods("router")))
+    assert "as none and c8 over" in world.condition("TransferVerified")[2]
+    assert complete(world)
+
+
+@pytest.mark.parametrize(("working", "broken"), [("c8", "none"), ("none", "c8")])
+def test_codec_auto_carries_no_traffic_until_both_codecs_have_passed(working, broken):
+    world = serving(kvTransfer={"codec": working})
+    world.broken_codecs = [broken]
+    assert not world.set(kvTransfer={"codec": "auto"}).run().started
+    assert (world.condition("Ready")[0], world.condition("RolledOut")[1]) == ("True", "ProbeFailed")
+
+
 def test_a_new_codec_carries_no_traffic_until_it_has_passed():
     world = serving(kvTransfer={"codec": "none"})
     world.broken_codecs = ["c8"]

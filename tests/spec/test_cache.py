@@ -67,6 +67,7 @@ def test_on_a_cpu_decode_alone_is_told_where_its_scales_are(fields, source):
     ("config", "description", "fields", "message"),
     [
         ({}, C8, {"kvTransfer": {"codec": "none"}}, "which codec none cannot fill"),
+        ({}, C8, {"kvTransfer": {"codec": "auto"}}, "use codec c8"),
         ({}, C8, {"accelerator": "cpu"}, "only vllm-ascend can load"),
         (MLA, FA_QUANT, {"accelerator": "cuda"}, "only vllm-ascend can load"),
         ({}, C8, GIVEN, "has scales of its own"),

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import API_KEY_VARIABLE
+from kvbaton.router.keys import read_keys
 
 CODEC_HELP = "How the cache travels: c8 is int8 and lossy, none is bit for bit, auto goes by the link."
 CONNECTOR_HELP = "Whose code moves the cache: upstream is the engine's own Mooncake connector."
@@ -60,7 +61,9 @@ def states_fields(layers: str | None, folder: str | None) -> dict[str, object]:
     return {"hiddenStates": {"layers": layers.strip("[]").replace(",", " ").split(), "path": folder}}
 
 
-def check_key(key: str | None) -> None:
+def check_keys(key: str | None, file: Path | None) -> None:
+    if file is not None:
+        read_keys(file)
     # An empty key is usually an unset shell variable, and must not leave the door open.
     if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
         raise KvbatonError("the API key is empty or cannot go in a header: use visible ASCII characters")

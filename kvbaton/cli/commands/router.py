@@ -6,7 +6,16 @@ from typing import Annotated
 from typer import Option
 
 from kvbaton.cli.addresses import LOOPBACK, worker_url
-from kvbaton.cli.commands.options import CODEC_HELP, QUEUE_HELP, SPLIT_HELP, ApiKey, Host, Port, check_key
+from kvbaton.cli.commands.options import (
+    CODEC_HELP,
+    QUEUE_HELP,
+    SPLIT_HELP,
+    ApiKey,
+    ApiKeyFile,
+    Host,
+    Port,
+    check_keys,
+)
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import DEPLOYMENT, LONGEST_QUEUE, MAX_QUEUE, SETTLE_SECONDS
 from kvbaton.protocol.routes import deployment_secret
@@ -29,6 +38,7 @@ def router(
     split: Annotated[Split, Option(help=SPLIT_HELP)] = "always",
     max_queue: Annotated[int, Option(min=0, max=LONGEST_QUEUE, metavar="N", help=QUEUE_HELP)] = MAX_QUEUE,
     api_key: ApiKey = None,
+    api_key_file: ApiKeyFile = None,
     host: Host = LOOPBACK,
     port: Port = 8000,
     discover: Annotated[
@@ -78,7 +88,7 @@ def router(
         raise KvbatonError("no prefill engine given: add --prefill URL, or --split never")
     if port and control_port == port:
         raise KvbatonError(f"--control-port is {port}, as is --port: give it another")
-    check_key(api_key)
+    check_keys(api_key, api_key_file)
     from kvbaton.cli.routing import run_router
 
     config = RouterConfig(
@@ -88,6 +98,7 @@ def router(
         split=split,
         max_queue=max_queue,
         api_key=api_key,
+        api_key_file=api_key_file,
         secret=deployment_secret(),
         discovery=discovery,
     )

@@ -15,13 +15,14 @@ from kvbaton.cli.commands.options import (
     STATES_FOLDER_HELP,
     STATES_LAYERS_HELP,
     ApiKey,
+    ApiKeyFile,
     Deterministic,
     File,
     Host,
     Port,
     Words,
     cache_fields,
-    check_key,
+    check_keys,
     states_fields,
 )
 from kvbaton.cli.description import described
@@ -60,6 +61,7 @@ def serve(
     hidden_states_folder: Annotated[str | None, Option(metavar="FOLDER", help=STATES_FOLDER_HELP)] = None,
     deterministic: Deterministic = False,
     api_key: ApiKey = None,
+    api_key_file: ApiKeyFile = None,
     host: Host = LOOPBACK,
     port: Port = 8000,
 ) -> None:
@@ -83,7 +85,7 @@ def serve(
         **states_fields(hidden_states_layers, hidden_states_folder),
     }
     spec = described(file, words or [], fields)
-    check_key(api_key)
+    check_keys(api_key, api_key_file)
     from kvbaton.cli.serve import serve
 
-    serve(spec, host=host, port=port, api_key=api_key)
+    serve(spec, host=host, port=port, api_key=api_key, api_key_file=api_key_file)
