@@ -26,7 +26,7 @@ def test_serve_probes_every_worker_and_reports_the_hand_over(kvbaton, stand_ins,
 
 
 def pasted(line, **env):
-    """The URL, body and headers that a shell makes of it. A function stands in for curl, which may be absent."""
+    """The URL, body and headers that a shell makes of it. A function stands in for curl."""
     env |= {"PATH": os.environ["PATH"]}
     words = subprocess.check_output(f"curl() {{ printf '%s\\n' \"$@\"; }}; {line}", shell=True, env=env)
     url, _, content_type, _, body, _, authorization = words.decode().splitlines()

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import httpx
 import pytest
 import yaml
 
@@ -117,6 +118,29 @@ def test_it_makes_what_render_prints(chat, tmp_path):
     chat.kubectl(
         "apply", "--server-side", "--dry-run=server", "--filename", "-", input=yaml.safe_dump_all(objects)
     )
+
+
+@pytest.mark.parametrize("hurried", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_changed_secret_changes_the_keys_and_restarts_nothing(chat, hurried):
+    def write(keys):
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "door"}}
+        chat.kubectl("apply", "--filename", "-", input=json.dumps(secret | {"stringData": {"k": keys}}))
+
+    def accepted():
+        with httpx.Client(base_url=f"http://{pod['status']['podIP']}:8000", trust_env=False) as http:
+            sent = {key: {"Authorization": f"Bearer {key}"} for key in ("old", "kept", "new")}
+            return {key for key in sent if http.get("/fleet", headers=sent[key]).is_success}
+
+    write("old\nkept")
+    fields = {"router": {"split": "auto", "maxQueue": 0}, "kvTransfer": {"codec": "auto"}}
+    chat.apply(IDLE | fields | {"apiKeySecret": {"name": "door", "key": "k"}}).reaches("RouterReady", "Ready")
+    (pod,), runs = chat.pods("router"), chat.runs("router")
+    assert accepted() == {"old", "kept"}
+    write("kept\nnew\n")
+    if hurried:
+        chat.kubectl("annotate", "pods", "--selector", "kvbaton.io/role=router", "keys=2")
+    chat.until(lambda: accepted() == {"kept", "new"}, "the keys have changed", 180)
+    assert chat.runs("router") == runs
 
 
 def test_it_repairs_drift_unless_paused(chat):

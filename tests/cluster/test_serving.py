@@ -107,6 +107,16 @@ class TestOneFleet:
         assert all_were_split(chat)
 
     @pytest.mark.slow
+    def test_a_change_to_auto_probes_both_codecs_and_restarts_no_engine(self, chat):
+        before = chat.runs("prefill"), chat.runs("decode")
+        with no_request_fails(chat.url, MODEL, "a change of the routers' settings"):
+            chat.patch(router={"split": "auto"}, kvTransfer={"codec": "auto"}).settles()
+            assert "as none and c8 over tcp" in chat.condition("TransferVerified")["message"]
+            chat.patch(router={"split": "always"}, kvTransfer={"codec": "c8"}).settles()
+        assert (chat.runs("prefill"), chat.runs("decode")) == before
+        assert all_were_split(chat)
+
+    @pytest.mark.slow
     def test_a_rollout_of_both_roles_outlives_the_operator(self, chat, kubectl):
         def kill_operator():
             kubectl("delete", "pods", "--all", "--namespace", "kvbaton", "--grace-period=0", "--force")
