@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 # The failures that a request may meet as a hand-over, and then again whole. A worker that is gone counts only
 # against attempts on itself, since a rollout or a lost node ends many at once.
 ATTEMPTS = 2
+_TOO_RISKY = "it has lost too many workers to risk a pair"
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +137,10 @@ class Dispatcher:
             except ApiError:
                 if self._place_whole(self._candidates(attempts)) is None:
                     raise
-                return await self._whole(attempts, "it has lost too many workers to risk a pair", "failed")
+                return await self._whole(attempts, _TOO_RISKY, "failed")
+            staked = attempts.toll.stakes_the_fleet(pair.prefill, pair.decode)
+            if staked and self._place_whole(self._candidates(attempts)):
+                return await self._whole(attempts, _TOO_RISKY, "failed")
             attempts.model = pair.decode.model
             try:
                 handover = await self.handovers.attempt(pair, request, attempts.scope)

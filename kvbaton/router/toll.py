@@ -50,10 +50,13 @@ class Toll:
             return False
         down = self._missing()
         # One loss shows no pattern, even if it took both of a pair, as the loss of their node does.
-        repeats = self._losses > 1 and len(down) > 1
-        if len(down) >= MAX_DOWN or (repeats and not self._serves_without(self._at_risk(chosen, down))):
+        if len(down) >= MAX_DOWN or (self._losses > 1 and self.stakes_the_fleet(*chosen)):
             raise _ended(f"{' and '.join(down)} went away while they had it")
         return True
+
+    def stakes_the_fleet(self, *chosen: Worker) -> bool:
+        """Whether several that had the request are down, and nothing could serve if these followed them."""
+        return len(down := self._missing()) > 1 and not self._serves_without(self._at_risk(chosen, down))
 
     def _missing(self) -> list[str]:
         return sorted(filter(self._fleet.is_missing, self._had))

@@ -265,6 +265,18 @@ def test_a_request_that_kills_its_workers_leaves_a_fleet_that_serves(start, pref
     assert rig.text() == TEXT
 
 
+@pytest.mark.parametrize(("pairs", "route"), [(2, "whole"), (3, "split")])
+def test_after_both_of_a_pair_are_lost_the_last_pair_is_not_risked(start, pairs, route):
+    async def take_both(call):
+        await rig.prefill.kill()
+        return await fake.crash(call)
+
+    rig = start(pairs, pairs)
+    rig.decode.script = [take_both]
+    response = rig.post(BODY)
+    assert (response.status_code, response.headers["x-kvbaton-route"]) == (200, route)
+
+
 def test_a_request_does_not_go_round_workers_that_come_back_at_once(start):
     rig = start(0, MAX_LOSSES + 1, split="never")
     for worker in rig.workers:
