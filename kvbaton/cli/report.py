@@ -14,6 +14,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from kvbaton.protocol.cluster import API_KEY_VARIABLE, ERROR_PREFIX
 from kvbaton.protocol.probe import ProbeResult
+from kvbaton.router import logs
 
 READY = "ready"
 # Kubernetes keeps the last 2048 bytes of a failed container's output, and an error must fit them whole.
@@ -36,7 +37,8 @@ def complain(level: Literal["error", "warning"], message: str) -> None:
 
 def send_log_to(handler: logging.Handler) -> None:
     """This process's own log, which is the router's."""
-    logging.basicConfig(handlers=[handler], format="%(asctime)s %(levelname)s %(message)s")
+    handler.setFormatter(logs.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("kvbaton").setLevel(logging.INFO)
 
 

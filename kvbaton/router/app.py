@@ -30,10 +30,6 @@ async def front_door(
         yield _app(keys, dispatcher, draining)
 
 
-def create_app(config: RouterConfig, dispatcher: Dispatcher, draining: asyncio.Event) -> ASGIApp:
-    return _app(Keys(config.api_key, config.api_key_file), dispatcher, draining)
-
-
 def _app(keys: Keys, dispatcher: Dispatcher, draining: asyncio.Event) -> ASGIApp:
     routes, metrics = public_routes(dispatcher, draining), dispatcher.metrics
 

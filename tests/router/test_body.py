@@ -63,3 +63,40 @@ def test_what_is_not_one_json_object_is_a_400(document):
     with pytest.raises(ApiError) as caught:
         body.parse(document)
     assert caught.value.status == 400
+
+
+def listed(item, count):
+    return b'{"a":[%s]}' % b",".join([item] * count)
+
+
+@pytest.mark.parametrize(
+    ("document", "limit", "cause"),
+    [
+        (lambda count: listed(b"1", count), body.MAX_VALUES, "values"),
+        (lambda count: listed(b"[]", count - 3), body.MAX_PARTS, "strings, arrays and objects"),
+        (lambda count: listed(rb'"[,\""', count - 3), body.MAX_PARTS, "strings, arrays and objects"),
+        (lambda count: json.dumps(dict.fromkeys(range(count))).encode(), body.MAX_FIELDS, "fields"),
+    ],
+)
+def test_a_body_of_very_many_small_things_is_a_413(document, limit, cause):
+    assert body.parse(document(limit))
+    with pytest.raises(ApiError, match=f"more than {limit:,} {cause}") as caught:
+        body.parse(document(limit + 1))
+    assert caught.value.status == 413
+
+
+def test_punctuation_in_a_prompt_counts_toward_no_limit():
+    assert body.parse(json.dumps({"prompt": '[{,"\\' * (body.MAX_VALUES + 1)}).encode())
+
+
+def test_a_body_of_too_many_fields_is_refused_before_any_is_made(monkeypatch):
+    monkeypatch.delattr(body, "split_object")
+    with pytest.raises(ApiError):
+        body.parse(b'{%s"a":1}' % (b'"a":1,' * body.MAX_PARTS))
+
+
+@pytest.mark.parametrize("name", ["a\nERROR forged", "a\u2028b", "\x1b[2J", "\ud800", "a" * 2000])
+def test_a_request_id_that_would_spoil_an_engines_log_is_a_400(name):
+    assert body.parse(b'{"request_id": "job 7/\xc3\xbc"}')
+    with pytest.raises(ApiError, match="`request_id`"):
+        body.parse(json.dumps({"request_id": name}).encode())
