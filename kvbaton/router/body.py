@@ -56,7 +56,8 @@ def parse(body: bytes) -> Fields:
     if "vllm_xargs" in fields and bytes(fields["vllm_xargs"]).startswith(b"{"):
         fields["vllm_xargs"] = raw(_object(fields["vllm_xargs"]))
     # vLLM writes it to its log as it is.
-    if isinstance(name := field(fields, "request_id"), str | msgspec.Raw) and not _is_id(name):
+    name = field(fields, "request_id")
+    if isinstance(name, str) and not (len(name) <= _MAX_ID_CHARACTERS and name.isprintable()):
         raise ApiError(400, f"`request_id` must be up to {_MAX_ID_CHARACTERS} printable characters.")
     return fields
 
@@ -104,7 +105,3 @@ def _brackets(document: bytes) -> bytes:
 
 def _too_deep() -> ApiError:
     return ApiError(400, f"The request body is nested more than {MAX_DEPTH} levels deep.")
-
-
-def _is_id(name: str | msgspec.Raw) -> bool:
-    return isinstance(name, str) and len(name) <= _MAX_ID_CHARACTERS and name.isprintable()

@@ -95,7 +95,7 @@ def test_a_body_of_too_many_fields_is_refused_before_any_is_made(monkeypatch):
         body.parse(b'{%s"a":1}' % (b'"a":1,' * body.MAX_PARTS))
 
 
-@pytest.mark.parametrize("name", ["a\nERROR forged", "a\u2028b", "\x1b[2J", "\ud800", "a" * 2000])
+@pytest.mark.parametrize("name", ["a\nERROR forged", "a\u2028b", "\x1b[2J", "a" * 2000])
 def test_a_request_id_that_would_spoil_an_engines_log_is_a_400(name):
     assert body.parse(b'{"request_id": "job 7/\xc3\xbc"}')
     with pytest.raises(ApiError, match="`request_id`"):

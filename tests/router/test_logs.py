@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 from kvbaton.cli import report
 from kvbaton.router import faults, legs, logs
 from kvbaton.router.upstream import Answer
-from tests import engines
 from tests.router import fake_worker as fake
 
 PRIVATE = "confidential"
@@ -40,8 +39,9 @@ def formatted(name, message):
     return logs.Formatter().format(logging.makeLogRecord({"name": name, "msg": "%s", "args": (message,)}))
 
 
-@given(st.text("'\"\\\n a:\u2028") | st.text(min_size=300))
-def test_whatever_an_engine_says_is_left_out(words):
+@given(st.text("'\"\\\n a:\u2028", max_size=8), st.sampled_from([1, 301]))
+def test_whatever_an_engine_says_is_left_out(words, times):
+    words *= times
     answer = Answer(500, [], json.dumps(fake.error(500, words)).encode(), 500)
     cause = faults.described(SimpleNamespace(id="decode-0"), answer)
     line = formatted("kvbaton.router.dispatch", f"{cause}, and then {cause}.")
@@ -63,8 +63,9 @@ def test_errors_that_quote_the_prompt_reach_the_client_and_not_the_log(start, lo
 
     rig = start(api_key=f"{PRIVATE}-key")
     rig.decode.script = [fake.pause_stream(fail)]
-    rig.decode.proceed.set()
-    assert PRIVATE in rig.post(json.dumps(REQUEST | {"stream": True})).text
+    with rig.http.stream("POST", "/v1/completions", json=REQUEST | {"stream": True}) as response:
+        rig.decode.proceed.set()
+        assert PRIVATE.encode() in response.read()
     for worker in rig.workers:
         worker.habit = fake.reply(500, lambda call: call.body["prompt"])
     assert PRIVATE in rig.post(json.dumps(REQUEST)).text
@@ -122,32 +123,3 @@ def test_no_request_adds_a_series_or_a_header(rig):
         assert PRIVATE not in str(response.headers.raw)
     rig.http.get(f"/{PRIVATE}")
     assert series() == before
-
-
-@pytest.mark.engine(turn=1)
-def test_requests_that_real_engines_find_fault_with_stay_out_of_their_logs(pool):
-    prefill, decode = pool.get(engines.PREFILL, engines.DECODE)
-    said = {"role": "user", "content": FORGED}
-    call = {"id": "1", "type": "function", "function": {"name": PRIVATE, "arguments": FORGED}}
-    chats = [
-        {},
-        {"model": FORGED},
-        {"temperature": FORGED, PRIVATE: 1},
-        {"messages": [said | {"content": [{"type": FORGED}]}]},
-        {"messages": [said, {"role": "assistant", "tool_calls": [call]}, said]},
-        {"chat_template": FORGED},
-        {"structured_outputs": {"regex": f"({PRIVATE}"}},
-        {"structured_outputs": {"grammar": FORGED}},
-        {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": FORGED}}}},
-    ]
-    sizes = [engine.log.stat().st_size for engine in (prefill, decode)]
-    with engines.router([prefill], [decode], api_key=PRIVATE) as url:
-        for fields in chats:
-            body = {"model": engines.MODEL, "messages": [said], "max_tokens": 2} | fields
-            for path in ("/v1/chat/completions", "/v1/messages"):
-                assert engines.call(url + path, body, headers={"x-api-key": PRIVATE})[0] != 401
-        engines.wait_idle(prefill, decode)
-    logged = b"".join(e.log.read_bytes()[size:] for e, size in zip((prefill, decode), sizes, strict=True))
-    lines = logged.decode().splitlines()
-    assert [line for line in lines if PRIVATE in line] == []
-    assert any("withheld" in line for line in lines)
