@@ -4,10 +4,9 @@ A frozen process closes nothing, and its kernel goes on acknowledging, so no soc
 """
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-import aiohttp
+from kvbaton.router.exchange import Connection, Exchange
+from kvbaton.router.pool import Pool
 
 
 class Interrupt:
@@ -34,19 +33,23 @@ class Interrupt:
         await timeout.__aexit__(kind, error, None)
 
 
-class Call(Interrupt):
-    """One leg. Its block is the wait for the response's head."""
+class Call(Exchange):
+    """One leg."""
 
-    response: aiohttp.ClientResponse | None = None
     heard = False  # an event has come since the fleet last looked
     severed = ""  # why
+    _dialling: Interrupt | None = None
+
+    async def dial(self, pool: Pool, url: str) -> Connection:
+        self._dialling = Interrupt()
+        async with self._dialling:
+            return await pool.connect(url)
 
     def sever(self, why: str) -> None:
         self.severed = why
-        if self.response is None:
-            self.fire()
-        elif not self.response.closed:  # one that has arrived in full is worth reading
-            self.response.close()
+        if self._dialling:
+            self._dialling.fire()
+        self.close()
 
 
 class Calls:
@@ -55,19 +58,18 @@ class Calls:
     def __init__(self) -> None:
         self._open: dict[tuple[str, str], set[Call]] = {}
 
-    @contextmanager
-    def opened(self, url: str, boot_id: str) -> Iterator[Call]:
-        """To leave the block drops an unfinished connection, at which vLLM aborts the request."""
-        call, calls = Call(), self._open.setdefault((url, boot_id), set())
-        calls.add(call)
-        try:
-            yield call
-        finally:
-            calls.remove(call)
-            if not calls:
-                del self._open[url, boot_id]
-            if call.response is not None:
-                call.response.close()
+    def open(self, url: str, boot_id: str) -> Call:
+        call = Call()
+        self._open.setdefault((url, boot_id), set()).add(call)
+        return call
+
+    def close(self, url: str, boot_id: str, call: Call) -> None:
+        """This drops an unfinished connection, at which vLLM aborts the request."""
+        calls = self._open[url, boot_id]
+        calls.remove(call)
+        if not calls:
+            del self._open[url, boot_id]
+        call.close()
 
     def take_heard(self, url: str, boot_id: str) -> bool:
         """Whether any of the worker's open calls has had an event since this was last asked."""

@@ -6,11 +6,11 @@ import logging
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
-import aiohttp
+import aiohappyeyeballs
 import msgspec
 
 from kvbaton.protocol import resume
@@ -19,37 +19,33 @@ from kvbaton.protocol.transfer import Receipt
 from kvbaton.router import events
 from kvbaton.router.calls import Call, Calls
 from kvbaton.router.errors import GoneError, LateError, NotListeningError, UnreachableError, WorkerError
+from kvbaton.router.exchange import Connection, Exchange
 from kvbaton.router.legs import Request
 from kvbaton.router.placement import Worker
+from kvbaton.router.pool import Pool, head
 
 log = logging.getLogger(__name__)
 
-# vLLM closes a connection that has idled for 5 s, and would drop a request sent on it just then.
-_IDLE_SECONDS = 2.0
 # A healthy engine that shares its cores can take seconds over the smallest call.
-_SHORT_CALL = aiohttp.ClientTimeout(total=15)
-_GENERATION = aiohttp.ClientTimeout(total=None, sock_connect=15)
+_SHORT_CALL_SECONDS = 15.0
 _RELEASE_GRACE_SECONDS = 1.0
 # A node that is lost closes no connection. Its kernel would answer for an engine that is merely busy.
 SILENT_HOST_SECONDS = 30
 
-_JSON, _EVENTS = "application/json", "text/event-stream"
+_JSON, _EVENTS = b"application/json", b"text/event-stream"
 _RANK_HEADER = "x-data-parallel-rank"
 _RELAYED_HEADERS = frozenset({b"content-type", b"retry-after", b"x-request-id"})
-_NETWORK_ERRORS = (aiohttp.ClientError, OSError)  # a TimeoutError is an OSError
-_CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
 class Stream:
     """The events of one streamed answer."""
 
     def __init__(self, call: Call, marked: bool, broke: Callable[[], None]) -> None:
-        assert call.response is not None
         self.marks: bytearray | None = None  # of the events read so far, from a worker that marks them
         self._marked = marked
         self._broke = broke
         self._call = call
-        self._read = call.response.content.readany
+        self._read = call.read
         self._splitter = events.Splitter()
 
     async def read(self) -> bytes:
@@ -61,7 +57,7 @@ class Stream:
                     if events.DATA in complete:
                         self._call.heard = True
                     return self._unmarked(complete) if self._marked else complete
-        except _NETWORK_ERRORS:
+        except OSError:
             self._broke()  # the caller sees that `DONE` never came
         return b""
 
@@ -87,60 +83,60 @@ class Answer:
 class Upstream:
     def __init__(self, secret: bytes) -> None:
         self.calls = Calls()
+        self._pool = Pool(_socket)
         self.on_break: Callable[[Worker], None] = lambda _: None  # told of each leg whose connection fails
         self._proof = {SECRET_HEADER: secret_proof(secret)}
         self._releases: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> None:
-        self._session = aiohttp.ClientSession(
-            # No cap: requests beyond it would queue here, where no load count or metric shows them.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_socket),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
-            timeout=_GENERATION,
-        )
+        pass
 
     async def __aexit__(self, *_: object) -> None:
         if self._releases:
             await asyncio.wait(self._releases, timeout=_RELEASE_GRACE_SECONDS)
         for release in self._releases:
             release.cancel()
-        await self._session.close()
+        self._pool.close()
 
     async def generate(self, worker: Worker, request: Request, body: bytes, scope: ExitStack) -> Answer:
         """Post one leg. Closing `scope` drops an unfinished connection, at which vLLM aborts the request."""
         headers = request.headers
         if len(worker.descriptor.endpoints) > 1:
             headers = {**headers, _RANK_HEADER: str(worker.rank)}
-        call = scope.enter_context(self.calls.opened(worker.url, worker.descriptor.boot_id))
+        url, boot_id = worker.url, worker.descriptor.boot_id
+        call = self.calls.open(url, boot_id)
+        scope.callback(self.calls.close, url, boot_id, call)
         try:
-            async with call:
-                call.response = response = await self._session.post(
-                    worker.url + request.path, data=body, headers=headers, allow_redirects=False
-                )
-            if response.status >= 400 or (response.status, response.content_type) == (200, _JSON):
-                return await _read_all(response)
-        except _NETWORK_ERRORS as error:
+            lines = head("POST", url, request.path, headers, body)
+            (self._pool.take(url) or await call.dial(self._pool, url)).send(call, lines, body)
+            await call.begun()
+            form = call.content_type if call.status == 200 else None
+            if call.status >= 400 or form == _JSON:
+                return await _read_all(call)
+        except OSError as error:  # as a TimeoutError is
             self.on_break(worker)
-            kind = UnreachableError if isinstance(error, _CONNECT_ERRORS) else GoneError
             cause = call.severed or f"did not answer ({type(error).__name__})"
-            raise kind(f"{worker.id} {cause}") from error
-        if (response.status, response.content_type) != (200, _EVENTS):
-            raise WorkerError(f"{worker.id} answered {response.status} with no completion")
+            raise (GoneError if call.sent else UnreachableError)(f"{worker.id} {cause}") from error
+        if form != _EVENTS:
+            raise WorkerError(f"{worker.id} answered {call.status} with no completion")
         stream = Stream(call, resume.FIELD in request.fields, partial(self.on_break, worker))
-        if (answer := await _read_to_first_result(response, stream)) is None:
+        if (answer := await _read_to_first_result(call, stream)) is None:
             raise GoneError(f"{worker.id} {call.severed or 'ended its stream'} before the first token")
         return answer
 
-    async def call(self, method: str, url: str) -> Answer:
-        """A short call with no body."""
+    async def call(self, method: str, url: str, body: bytes = b"", seconds: float | None = None) -> Answer:
+        """A short call that is harmless to repeat. A `body` is JSON."""
+        cut = url.index("/", len("https://"))
+        origin, headers = url[:cut], self._proof | {"content-type": _JSON.decode()} if body else self._proof
+        lines = head(method, origin, url[cut:], headers, body)
         try:
-            async with self._session.request(
-                method, url, headers=self._proof, timeout=_SHORT_CALL, allow_redirects=False
-            ) as response:
-                return await _read_all(response)
-        except _NETWORK_ERRORS as error:
-            refused = isinstance(error, OSError) and error.errno == errno.ECONNREFUSED
+            async with asyncio.timeout(seconds or _SHORT_CALL_SECONDS):
+                if connection := self._pool.take(origin):
+                    with suppress(ConnectionError):  # the worker may have closed it just now
+                        return await _ask(connection, lines, body)
+                return await _ask(await self._pool.connect(origin), lines, body)
+        except OSError as error:
+            refused = error.errno == errno.ECONNREFUSED
             late = isinstance(error, TimeoutError)
             kind = NotListeningError if refused else LateError if late else WorkerError
             raise kind(f"did not answer ({type(error).__name__})") from error
@@ -174,7 +170,7 @@ class Upstream:
         task.add_done_callback(self._releases.discard)
 
 
-def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+def _socket(address: aiohappyeyeballs.AddrInfoType) -> socket.socket:
     """One that breaks when its host has acknowledged nothing for `SILENT_HOST_SECONDS`."""
     sock = socket.socket(*address[:3])
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -185,15 +181,25 @@ def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return sock
 
 
-def _headers(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
-    return [(name, value) for key, value in response.raw_headers if (name := key.lower()) in _RELAYED_HEADERS]
+def _headers(exchange: Exchange) -> list[tuple[bytes, bytes]]:
+    return [header for header in exchange.headers.items() if header[0] in _RELAYED_HEADERS]
 
 
-async def _read_all(response: aiohttp.ClientResponse) -> Answer:
-    return Answer(response.status, _headers(response), await response.read(), response.status)
+async def _ask(connection: Connection, lines: bytes, body: bytes) -> Answer:
+    exchange = Exchange()
+    try:
+        connection.send(exchange, lines, body)
+        return await _read_all(exchange)
+    finally:
+        exchange.close()
 
 
-async def _read_to_first_result(response: aiohttp.ClientResponse, stream: Stream) -> Answer | None:
+async def _read_all(exchange: Exchange) -> Answer:
+    body = await exchange.read_all()
+    return Answer(exchange.status, _headers(exchange), body, exchange.status)
+
+
+async def _read_to_first_result(call: Call, stream: Stream) -> Answer | None:
     held, first = b"", None
     while first is None and (chunk := await stream.read()):
         held += chunk
@@ -204,7 +210,7 @@ async def _read_to_first_result(response: aiohttp.ClientResponse, stream: Stream
     if code >= 500:
         # Nothing has reached the client yet, so it can still have a real status.
         return Answer(code, [(b"content-type", b"application/json")], first, code)
-    return Answer(200, _headers(response), held, code, stream)
+    return Answer(200, _headers(call), held, code, stream)
 
 
 def _error_code(payload: bytes) -> int:

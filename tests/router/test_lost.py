@@ -3,7 +3,6 @@
 import json
 import time
 
-import aiohttp
 import pytest
 from msgspec.structs import replace
 
@@ -125,7 +124,7 @@ def test_events_show_that_a_worker_too_busy_for_polls_is_alive_and_keep_alives_d
 
 
 def test_a_router_that_stalls_during_a_poll_blames_nobody(rig, monkeypatch):
-    monkeypatch.setattr(upstream, "_SHORT_CALL", aiohttp.ClientTimeout(total=0.01))
+    monkeypatch.setattr(upstream, "_SHORT_CALL_SECONDS", 0.01)
     rig.decode.control_hangs = True
 
     async def stall():
