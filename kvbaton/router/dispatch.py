@@ -6,9 +6,8 @@ short later comes back through `resume.py`.
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from kvbaton.protocol import resume
 from kvbaton.router import faults, headers, legs, rewrite
@@ -18,9 +17,11 @@ from kvbaton.router.errors import ApiError, WorkerError
 from kvbaton.router.faults import AttemptError, LegRefusedError
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.handover import Handovers
+from kvbaton.router.meter import Meter
 from kvbaton.router.metrics import Metrics, Reason
 from kvbaton.router.placement import Pair, Worker, place_linked, place_pair, place_whole
 from kvbaton.router.prefill_leg import PrefillLeg
+from kvbaton.router.speeds import Plan
 from kvbaton.router.toll import Toll
 from kvbaton.router.upstream import Answer, Upstream
 
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 # against attempts on itself, since a rollout or a lost node ends many at once.
 ATTEMPTS = 2
 _TOO_RISKY = "it has lost too many workers to risk a pair"
+# A refused leg is a fallback too, but only if the client's own body then turns out to be good.
+_FALLBACKS: dict[str, Reason] = {"unsplittable": "unsplittable", "no_pair": "no_pair", "failed": "failed"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +83,7 @@ class Dispatcher:
     metrics: Metrics
     gate: Gate
     splits: bool
+    meter: Meter
 
     def can_serve(self, began: Worker | None = None) -> bool:
         return self._suffice(self._peers(began))
@@ -142,8 +146,12 @@ class Dispatcher:
             if staked and self._place_whole(self._candidates(attempts)):
                 return await self._whole(attempts, _TOO_RISKY, "failed")
             attempts.model = pair.decode.model
+            plan, began = self._plan(attempts, pair), self.meter.clock()
+            if not plan.splits:
+                return await self._whole_as_planned(attempts, pair, plan, began)
             try:
-                handover = await self.handovers.attempt(pair, request, attempts.scope)
+                with closing(plan):
+                    handover = await self.handovers.attempt(pair, request, attempts.scope, plan.codec)
             except AttemptError as error:
                 if error.stage == "decode" and error.fate != "unreachable":
                     attempts.warm = pair.prefill
@@ -152,7 +160,8 @@ class Dispatcher:
                 return await self._refused(attempts, refusal)
             else:
                 self.fleet.served(pair.prefill, handover.worker)
-                said = headers.of_split(pair.prefill, handover.worker, self.handovers.codec, "always")
+                self.meter.handed_over(pair, plan, handover, began)
+                said = headers.of_split(pair.prefill, handover.worker, plan.codec, plan.reason)
                 handover.decode.headers += said
                 return Reply(handover.decode, handover.worker, handover.prefill)
         if attempts.cause:
@@ -160,6 +169,26 @@ class Dispatcher:
         cut = place_pair(self._candidates(attempts))
         why = f"{cut.decode.id} cannot reach {cut.prefill.id}" if cut else self.fleet.why_no_pair()
         return await self._whole(attempts, why, "no_pair")
+
+    def _plan(self, attempts: _Attempts, pair: Pair) -> Plan:
+        meter, request = self.meter, attempts.request
+        if not meter.chooses_route:
+            return meter.plan_split(pair, "always")
+        if attempts.cause:
+            return meter.plan_split(pair, "retry")
+        if request.name_export and pair.prefill.descriptor.exporter:  # prefill computes it either way
+            return meter.plan_split(pair, "export")
+        alone = self._place_whole(self._candidates(attempts), attempts.suspects)
+        if alone is None or alone.descriptor.role != "decode":
+            return meter.plan_split(pair, "cannot_prefill")
+        return meter.plan(pair, alone, request)
+
+    async def _whole_as_planned(self, attempts: _Attempts, pair: Pair, plan: Plan, began: float) -> Reply:
+        with closing(plan):
+            reply = await self._whole(attempts, "that was expected to be quicker", plan.reason)
+        if reply.answer.code == 200 and not attempts.cause:
+            self.meter.ran_whole(pair, reply.worker, plan, reply.answer, began)
+        return reply
 
     async def _admits(self, attempts: _Attempts, tally: _Tally, *chosen: Worker) -> bool:
         if await attempts.toll.admits(*chosen):
@@ -169,7 +198,7 @@ class Dispatcher:
 
     def _place_pair(self, attempts: _Attempts) -> Pair | None:
         workers, links, warm = self._candidates(attempts), self.fleet.links, attempts.warm
-        pair = place_pair(workers, attempts.suspects)
+        pair = place_pair(workers, attempts.suspects, self.meter.speeds.link)
         if pair and links and links.is_cut(pair):
             # With no other way to serve the request, the link may as well be tried.
             last_resort = None if self._place_whole(workers) else pair
@@ -193,16 +222,15 @@ class Dispatcher:
             self._count_fallback("leg_refused", why)
         return reply
 
-    async def _whole(self, attempts: _Attempts, why: str, reason: Reason | Literal["never"]) -> Reply:
+    async def _whole(self, attempts: _Attempts, why: str, reason: str) -> Reply:
         tally, tried, error_reply = _Tally(), False, None
         while worker := self._place_whole(self._candidates(attempts), attempts.suspects):
             if not tally.allows(worker):
                 break
             if not await self._admits(attempts, tally, worker):
                 continue
-            # A refused leg is a fallback only if the client's own body then turns out to be good.
-            if not tried and reason != "never" and reason != "leg_refused":
-                self._count_fallback(reason, why)
+            if not tried and reason in _FALLBACKS:
+                self._count_fallback(_FALLBACKS[reason], why)
             attempts.model, tried = worker.model, True
             claim = self.fleet.claim(worker, attempts.scope, computes=True)
             try:

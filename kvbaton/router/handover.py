@@ -38,10 +38,16 @@ class Handover:
 class Handovers:
     fleet: Fleet
     upstream: Upstream
-    codec: Codec
+    codec: Codec  # unless an attempt names another
 
     async def attempt(
-        self, pair: Pair, request: legs.Request, scope: ExitStack, *, probing: bool = False
+        self,
+        pair: Pair,
+        request: legs.Request,
+        scope: ExitStack,
+        codec: Codec | None = None,
+        *,
+        probing: bool = False,
     ) -> Handover:
         """Return once decode has produced its first result. `scope` holds decode's load and connection.
 
@@ -52,8 +58,10 @@ class Handovers:
         claim = self.fleet.claim(pair.decode, scope, computes=False)
         self.fleet.links.tried(pair)
         began = time.monotonic()
-        run = self._in_turn if pair.prefill.descriptor.compatibility.is_upstream else self._together
-        handover = await run(pair, request, transfer_id, scope, probing)
+        if pair.prefill.descriptor.compatibility.is_upstream:
+            handover = await self._in_turn(pair, request, transfer_id, scope, probing)
+        else:
+            handover = await self._together(pair, request, transfer_id, scope, probing, codec or self.codec)
         claim.result()
         self.fleet.links.worked(pair, began)
         if probing:
@@ -63,11 +71,17 @@ class Handovers:
         return handover
 
     async def _together(
-        self, pair: Pair, request: legs.Request, transfer_id: str, scope: ExitStack, probing: bool
+        self,
+        pair: Pair,
+        request: legs.Request,
+        transfer_id: str,
+        scope: ExitStack,
+        probing: bool,
+        codec: Codec,
     ) -> Handover:
         source, wait, began, released = pair.prefill.descriptor, Interrupt(), time.monotonic(), False
         params = DecodeParams(
-            transfer_id, source.endpoints[pair.prefill.rank], source.boot_id, self.codec, probing
+            transfer_id, source.endpoints[pair.prefill.rank], source.boot_id, codec, probing
         )
 
         def release() -> None:

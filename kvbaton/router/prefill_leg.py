@@ -1,6 +1,7 @@
 """The prefill leg, in a task of its own: it runs beside decode's, and may end after the client's answer."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 
@@ -34,6 +35,7 @@ class PrefillLeg:
         self.worker = worker
         self.answer: Answer | None = None
         self.failure: Failure | None = None
+        self.seconds = 0.0  # that its answer took
         self._held = ExitStack()
         self._claim = fleet.claim(worker, self._held, computes=True)
         self._task = asyncio.create_task(self._run(upstream, request, body, on_failure))
@@ -49,7 +51,7 @@ class PrefillLeg:
 
     async def reply(self) -> Answer:
         """Raises its failure. Not for a leg that may be dropped meanwhile."""
-        await self._ended()
+        await self.ended()
         if self.failure:
             raise self.failure
         assert self.answer
@@ -57,13 +59,13 @@ class PrefillLeg:
 
     async def details(self) -> rewrite.Details:
         """Prefill's cache hits. Without its reply none is known of, so none is claimed."""
-        await self._ended()
+        await self.ended()
         with suppress(ValueError):
             if self.answer:
                 return rewrite.details_of(self.answer.body)
         return {"cached_tokens": 0}
 
-    async def _ended(self) -> None:
+    async def ended(self) -> None:
         if not self._task.done():
             await asyncio.wait([self._task])  # which passes on no cancellation, either way
 
@@ -74,6 +76,7 @@ class PrefillLeg:
         body: bytes,
         on_failure: Callable[[Failure], Awaitable[None]] | None,
     ) -> None:
+        began = time.monotonic()
         with self._held:
             try:
                 answer = await upstream.generate(self.worker, request, body, self._held)
@@ -82,7 +85,7 @@ class PrefillLeg:
             else:
                 self.failure = faults.of_prefill(self.worker, answer)
                 if not self.failure:
-                    self.answer = answer
+                    self.answer, self.seconds = answer, time.monotonic() - began
                     self._claim.result()
         if self.failure and on_failure:
             await on_failure(self.failure)

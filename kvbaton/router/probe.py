@@ -81,7 +81,7 @@ async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeR
 
     tokens = prompt(theirs.vocab_size, min(ours.max_model_len, theirs.max_model_len))
     result = replace(result, tokens=len(tokens))
-    request = _request(tokens, min(TOP_LOGPROBS, ours.max_logprobs, theirs.max_logprobs, theirs.vocab_size))
+    request = one_token(tokens, min(TOP_LOGPROBS, ours.max_logprobs, theirs.max_logprobs, theirs.vocab_size))
     try:
         async with asyncio.timeout(_DEADLINE_SECONDS):
             with ExitStack() as scope:
@@ -108,7 +108,7 @@ async def alone(handovers: Handovers, member: Member) -> str | None:
     worker = member.ranks()[-1]
     if not worker.descriptor.runs_whole:
         return None
-    request = _request(prompt(worker.descriptor.vocab_size, worker.descriptor.max_model_len), logprobs=0)
+    request = one_token(prompt(worker.descriptor.vocab_size, worker.descriptor.max_model_len))
     try:
         async with asyncio.timeout(_DEADLINE_SECONDS):
             with ExitStack() as scope:
@@ -120,7 +120,7 @@ async def alone(handovers: Handovers, member: Member) -> str | None:
     return None if answer.code == 200 else described(worker, answer)
 
 
-def _request(tokens: list[int], logprobs: int) -> legs.Request:
+def one_token(tokens: list[int], logprobs: int = 0) -> legs.Request:
     fields = {
         "prompt": tokens,
         "max_tokens": 1,

@@ -17,6 +17,7 @@ from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.handover import Handovers
 from kvbaton.router.listener import Listener
+from kvbaton.router.meter import Meter
 from kvbaton.router.metrics import Metrics
 from kvbaton.router.quarantine import Quarantine
 from kvbaton.router.routes import control_routes
@@ -49,15 +50,16 @@ async def _dispatching(config: RouterConfig) -> AsyncIterator[Dispatcher]:
     handovers = Handovers(fleet, upstream, codecs_of(config.codec)[-1])
     gate = Gate(lambda: fleet.members.values(), config.max_queue)
     splits = config.split != "never"
+    meter = Meter(handovers, split=config.split == "auto", codec=config.codec == "auto")
     quarantine = Quarantine(handovers, splits=splits)
-    async with upstream, fleet.polling(), quarantine.watching(), AsyncExitStack() as stack:
+    async with upstream, fleet.polling(), quarantine.watching(), meter.measuring(), AsyncExitStack() as stack:
         if config.discovery:
             from kvbaton.router.discovery import discovering  # Kubernetes' client is slow to import
 
             await stack.enter_async_context(discovering(config.discovery, fleet))
         else:
             fleet.enrol(roster.of_urls(config.prefill, config.decode))
-        yield Dispatcher(fleet, upstream, handovers, Metrics(fleet, gate), gate, splits)
+        yield Dispatcher(fleet, upstream, handovers, Metrics(fleet, gate), gate, splits, meter)
 
 
 @asynccontextmanager
