@@ -54,14 +54,19 @@ class Side:
 
 @contextlib.contextmanager
 def ours() -> Iterator[Side]:
-    with _engines("ours") as engines, routed(engines, "c8") as side:
+    with pair() as engines, routed(engines, "c8") as side:
         yield side
 
 
+def pair(*args: str) -> contextlib.AbstractContextManager[list[Server]]:
+    """Our prefill and decode engines, with these flags of vLLM's."""
+    return _engines("ours", *args)
+
+
 @contextlib.contextmanager
-def routed(engines: Sequence[Server], codec: str) -> Iterator[Side]:
+def routed(engines: Sequence[Server], codec: str, split: str = "always") -> Iterator[Side]:
     """A router in front of our engines. The codec is the router's choice, so they can serve several."""
-    with servers.our_router(*engines, codec) as router:
+    with servers.our_router(*engines, codec, split) as router:
         yield _ready(Side(router, engines), "/ready")
 
 

@@ -17,6 +17,7 @@ from benchmarks.servers import MODEL, Server
 class Timed:
     sent: float
     tokens: list[float]  # when each event came
+    reason: str = ""  # our router's, for the way that it went
 
     @property
     def first(self) -> float:
@@ -35,8 +36,9 @@ def prompts(count: int, tokens: int) -> list[list[int]]:
 
 def stream(front: Server, prompt: list[int], tokens: int, leave: threading.Event | None = None) -> Timed:
     body = {"model": MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
-    timed, event = Timed(time.perf_counter(), []), b""
+    sent, event = time.perf_counter(), b""
     with front.post("/v1/completions", body | {"ignore_eos": True, "stream": True}) as response:
+        timed = Timed(sent, [], response.headers.get("x-kvbaton-reason", ""))
         for event in (line for line in response if line.startswith(b"data: {")):
             timed.tokens.append(time.perf_counter())
             assert b'"choices"' in event, event
@@ -48,6 +50,10 @@ def stream(front: Server, prompt: list[int], tokens: int, leave: threading.Event
 
 
 def arrive(front: Server, offsets: Sequence[float], prompt_tokens: int, tokens: int) -> list[Timed]:
+    return send(front, offsets, prompts(len(offsets), prompt_tokens), tokens)
+
+
+def send(front: Server, offsets: Sequence[float], asked: Sequence[list[int]], tokens: int) -> list[Timed]:
     """One request at each offset in seconds, whether or not the earlier ones have been answered."""
     began = time.perf_counter()
 
@@ -56,7 +62,7 @@ def arrive(front: Server, offsets: Sequence[float], prompt_tokens: int, tokens: 
         return stream(front, prompt, tokens)
 
     with ThreadPoolExecutor(len(offsets)) as pool:
-        return list(pool.map(one, offsets, prompts(len(offsets), prompt_tokens)))
+        return list(pool.map(one, offsets, asked))
 
 
 def percentile(values: Sequence[float], rank: int) -> float:

@@ -12,7 +12,8 @@ from benchmarks.servers import MODEL
 from kvbaton.cli.machine import this_machine
 
 SLOW_SHARE = 0.77  # of the rate at which prefill makes KV
-TOKEN_BYTES = 30 * 2 * 3 * 64 * (2 if this_machine(2).native_bf16 else 4)
+TOKEN_VALUES = 30 * 2 * 3 * 64
+TOKEN_BYTES = TOKEN_VALUES * (2 if this_machine(2).native_bf16 else 4)
 _INSIDE = "KVBATON_BENCHMARK_NAMESPACE"
 
 

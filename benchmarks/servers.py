@@ -12,8 +12,9 @@ import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from http.client import HTTPResponse
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -36,7 +37,7 @@ class Server:
     process: subprocess.Popen[bytes]
     log: Path
 
-    def post(self, path: str, body: Any = None) -> IO[bytes]:
+    def post(self, path: str, body: Any = None) -> HTTPResponse:
         request = urllib.request.Request(
             self.url + path, json.dumps(body).encode(), {"content-type": "application/json"}
         )
@@ -100,10 +101,14 @@ def engine(
     return server(argv, port, env | variables)
 
 
-def our_router(prefill: Server, decode: Server, codec: str) -> contextlib.AbstractContextManager[Server]:
+def our_router(
+    prefill: Server, decode: Server, codec: str, split: str = "always"
+) -> contextlib.AbstractContextManager[Server]:
     port = free_port()
     workers = ("--prefill", prefill.url, "--decode", decode.url)
-    return server([*KVBATON, "router", *workers, "--codec", codec, "--port", str(port)], port)
+    return server(
+        [*KVBATON, "router", *workers, "--codec", codec, "--split", split, "--port", str(port)], port
+    )
 
 
 def vllm_router(*args: str) -> contextlib.AbstractContextManager[Server]:
