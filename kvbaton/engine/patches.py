@@ -131,7 +131,9 @@ def doze_while_waiting() -> Callable[[], None]:
 def prepare_server(state: Any) -> None:
     """`state` is that of vLLM's HTTP application, once it serves."""
     config = state.vllm_config
+    _prefill_without_grammars(state.engine_client)
     _resume_answers(state)
+    _frame_named_streams(state)
     if config.speculative_config and config.speculative_config.method == "extract_hidden_states":
         _await_exports(state.engine_client)
     if config.lora_config:
@@ -220,6 +222,42 @@ def _resume_answers(state: Any) -> None:
         chat.create_chat_completion = partial(resume.create, chat.create_chat_completion)
     if text := getattr(state, "openai_serving_completion", None):
         text.create_completion = partial(resume.create, text.create_completion)
+
+
+def _frame_named_streams(state: Any) -> None:
+    """vLLM's Responses and Messages routes hide a failed hand-over, a preemption and an abort."""
+    from vllm.entrypoints.openai.responses import api_router
+
+    from kvbaton.engine import apis
+
+    engine, partial = state.engine_client, functools.partial
+    if messages := getattr(state, "anthropic_serving_messages", None):
+        messages.create_messages = partial(apis.create_message, messages, messages.create_messages)
+        messages.create_chat_completion = partial(apis.chat_for_message, messages.create_chat_completion)
+    if responses := getattr(state, "openai_serving_responses", None):
+        write = api_router._convert_stream_to_sse_events
+        api_router._convert_stream_to_sse_events = partial(apis.written, write)
+        responses.create_responses = partial(
+            apis.create_response, responses, responses.create_responses, write
+        )
+        engine.generate = partial(apis.generate, engine.generate)
+
+
+def _prefill_without_grammars(engine: Any) -> None:
+    """vLLM schedules no prompt until its grammar is compiled, and nobody reads a prefill leg's token.
+
+    The router cannot leave the schema out, since it may shape the prompt. A leg with no collector keeps it:
+    under vLLM's own connectors, prefill would hold blocks for minutes if decode alone refused a grammar.
+    """
+    original = engine.generate
+
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        params = args[1] if args[1:] else kwargs["sampling_params"]
+        if ((params.extra_args or {}).get("kv_transfer_params") or {}).get("collector"):
+            params.structured_outputs = None
+        return original(*args, **kwargs)
+
+    engine.generate = generate
 
 
 def survive_seeded_chunks() -> None:

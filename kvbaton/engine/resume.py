@@ -7,8 +7,8 @@ engine core sees them as prompt. Everything here runs on the HTTP server's loop;
 
 import asyncio
 import copy
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,8 +22,8 @@ from kvbaton.engine import determinism
 from kvbaton.protocol.resume import FIELD, MARK, OBSTACLE, RECOMPUTED, STOPPED, Resume
 
 _MARK, _OBSTACLE = MARK.decode(), OBSTACLE.decode()
-_DONE = "data: [DONE]\n\n"
-_ENDINGS = (_DONE, 'data: {"error"')
+DONE = "data: [DONE]\n\n"
+_ENDINGS = (DONE, 'data: {"error"')
 _STEPS_PER_TURN = 64  # a replay shares the loop with every stream of this worker
 
 _current: ContextVar["Leg | None"] = ContextVar("leg", default=None)
@@ -61,16 +61,17 @@ class Leg:
         self._streams = bool(request.stream)
         self._is_split = bool(request.kv_transfer_params)
         self.is_prefill = self._is_split and bool(request.kv_transfer_params.get("do_remote_decode"))
-        self.preempted = False
+        self.preempted = self.finished = False
+        self.failure: Exception | None = None  # the engine's
         self._prompts = 0
         self._replayed: list[Any] = []
         self._replaying = False
-        self._began = False  # whether this engine has added a token
+        self.began = False  # whether this engine has added a token
         self._obstacle: str | None = None
         self._mark: str | None = ""  # for the next event. The first always has one, to show that we mark.
-        if request.use_beam_search:
+        if getattr(request, "use_beam_search", False):
             self._obstruct("beam search")
-        elif request.echo and hasattr(request, "messages"):
+        elif getattr(request, "echo", False) and hasattr(request, "messages"):
             self._obstruct("`echo` in a chat")  # an event of its own, between a mark and its text
 
     def check(self, prompt: dict[str, Any], params: Any, config: Any) -> None:
@@ -127,12 +128,9 @@ class Leg:
 
     async def outputs(self, outputs: AsyncGenerator[Any, None], params: Any) -> AsyncGenerator[Any, None]:
         """The engine's outputs, after the replayed ones."""
-        async with aclosing(outputs):
-            entered = _current.set(self)
-            try:
+        try:
+            with entered(self):
                 output = await anext(outputs)  # which submits the request
-            finally:
-                _current.reset(entered)
             self._replaying = True
             for count, earlier in enumerate(self._replayed, start=1):
                 yield earlier
@@ -142,11 +140,19 @@ class Leg:
             yield self._noted(output, params)
             async for output in outputs:
                 yield self._noted(output, params)
+        except Exception as error:
+            self.failure = error
+            raise
+        finally:
+            await outputs.aclose()
 
     def _noted(self, output: Any, params: Any) -> Any:
         choice = output.outputs[0]
         made = choice.token_ids if self._streams else choice.token_ids[len(self._tokens) :]
-        self._began = self._began or bool(made)
+        self.began = self.began or bool(made)
+        self.finished = bool(choice.finish_reason)
+        if self._tokens:  # they would count the answer's tokens, and a message's usage subtracts them
+            output.num_cached_tokens = output.num_cache_creation_tokens = 0
         if not choice.finish_reason:
             self._note(made)
         elif self._gave_back(choice, params):
@@ -156,13 +162,15 @@ class Leg:
                 if choice.logprobs is not None or choice.routed_experts is not None:
                     self._obstruct("values for each token")
                 self._note(made)
+        elif choice.finish_reason == "error":
+            self.failure = GenerationError("Internal server error")
         return output
 
     def _gave_back(self, choice: Any, params: Any) -> bool:
         if choice.finish_reason == "error":
             # vLLM's own scheduler keeps a preempted request, which our connector then fails. Only a
             # grammar can also fail one that has tokens.
-            return self._began and params.structured_outputs is None and not self._resume.runs_whole
+            return self.began and params.structured_outputs is None and not self._resume.runs_whole
         # A client may stop at this very word. vLLM then reports the client's own string object.
         return choice.stop_reason == RECOMPUTED and not any(choice.stop_reason is s for s in params.stop)
 
@@ -182,7 +190,7 @@ class Leg:
                 if event.startswith(_ENDINGS):
                     yield event
                 elif not self._replaying:
-                    yield self._marked(event)
+                    yield self.marked(event)
         if self.preempted:
             async for event in self.preemption():
                 yield event
@@ -190,30 +198,43 @@ class Leg:
     async def preemption(self) -> AsyncGenerator[str, None]:
         """vLLM writes no such event for a request that has no token yet."""
         choice = {"index": 0, "finish_reason": "stop", "stop_reason": self._resume.stop_reason}
-        yield self._marked(f"data: {msgspec.json.encode({'choices': [choice]}).decode()}\n\n") + _DONE
+        yield self.marked(f"data: {msgspec.json.encode({'choices': [choice]}).decode()}\n\n") + DONE
 
-    def _marked(self, event: str) -> str:
+    def marked(self, event: str) -> str:
         mark, self._mark = self._mark, None
         return event if mark is None else f"{event[:-2]}{_MARK}{mark}\n\n"
+
+
+def leg_of(asked: object, request: Any) -> Leg:
+    """`asked` is the request's value for `FIELD`."""
+    try:
+        return Leg(msgspec.convert(asked, Resume), request)
+    except msgspec.ValidationError as error:
+        raise VLLMValidationError(f"{FIELD} is not valid: {error}") from None
+
+
+@contextmanager
+def entered(leg: Leg | None) -> Iterator[None]:
+    """What the engine is asked for within this block is that leg's answer."""
+    token = _current.set(leg)
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 async def create(original: Callable[..., Awaitable[Any]], request: Any, raw_request: Any = None) -> Any:
     """In place of the method that answers a completion route."""
     if FIELD not in request.model_extra:
         return await original(request, raw_request)
+    leg, answer = leg_of(request.model_extra.pop(FIELD), request), None
     try:
-        leg = Leg(msgspec.convert(request.model_extra.pop(FIELD), Resume), request)
-    except msgspec.ValidationError as error:
-        raise VLLMValidationError(f"{FIELD} is not valid: {error}") from None
-    # A beam search makes an engine request of each step, and none of them is the answer.
-    entered, answer = _current.set(None if request.use_beam_search else leg), None
-    try:
-        answer = await original(request, raw_request)
+        # A beam search makes an engine request of each step, and none of them is the answer.
+        with entered(None if request.use_beam_search else leg):
+            answer = await original(request, raw_request)
     except Exception:
         if not leg.preempted:  # a parser may fail on half an answer
             raise
-    finally:
-        _current.reset(entered)
     if isinstance(answer, AsyncGenerator):
         return leg.events(answer)
     return leg.preemption() if leg.preempted else answer

@@ -3,6 +3,10 @@
 The router adds `FIELD` to the client's body. The worker then follows each event with a *mark*: a comment line
 with the tokens that led to it. The router takes the marks off, and sends them back when it asks again.
 The tokens that end an answer are in no mark, so there is always something left to go on with.
+
+The Responses and Messages APIs name their events. There, unnamed ones are for the router alone, and say what
+a completion's would: an error with its status, a preemption, `ENDING`, and `[DONE]`. A worker that goes on
+from steps sends their named events again: one step can make several, and the router may have had only some.
 """
 
 from typing import Annotated
@@ -20,6 +24,9 @@ STOPPED = b"The engine stopped before the answer was finished."
 # Followed by steps, each a JSON list and a comma, or by `OBSTACLE` and what rules out an exact resume.
 MARK = b"\n:kvbaton "
 OBSTACLE = b"!"
+
+# Before the named events that come of an answer's last tokens.
+ENDING = b'data: {"ending":true}\n\n'
 
 # The tokens of one engine output. What a parser has said can depend on how they were grouped.
 Step = Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=1)]

@@ -26,6 +26,15 @@ def error_json(status: int, message: str, path: str = "") -> bytes:
     return msgspec.json.encode({"error": error})
 
 
+def error_code(payload: bytes) -> int:
+    """The status that an engine's error event names."""
+    try:
+        code = int(msgspec.json.decode(payload)["error"]["code"])
+    except (ValueError, LookupError, TypeError):
+        return 500
+    return code if 400 <= code < 600 else 500
+
+
 class ApiError(Exception):
     """Ends a request. The client gets the status and the message."""
 

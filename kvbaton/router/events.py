@@ -1,4 +1,7 @@
-"""Server-sent events as vLLM writes them: `data: JSON`, or a comment, and then a blank line."""
+"""Server-sent events as vLLM writes them: `data: JSON`, or a comment, and then a blank line.
+
+In the Responses and Messages APIs, a line with the event's name comes first.
+"""
 
 import re
 from typing import Any
@@ -9,6 +12,7 @@ from kvbaton.protocol.resume import MARK
 
 END = b"\n\n"
 DATA = b"data: "
+NAME = b"event: "
 DONE = b"data: [DONE]\n\n"
 ERROR = b'data: {"error"'  # a quote inside a JSON string is escaped, so generated text cannot match
 _MARKS = re.compile(re.escape(MARK) + rb"(.*)")  # nor can it hold a line break
@@ -34,6 +38,14 @@ def event(payload: bytes) -> bytes:
     return DATA + payload + END
 
 
+def name_of(event: bytes) -> bytes:
+    return event[len(NAME) : event.index(b"\n")] if event.startswith(NAME) else b""
+
+
+def payload_of(event: bytes) -> bytes:
+    return event.partition(DATA)[2].removesuffix(END)
+
+
 def unmarked(events: bytes) -> tuple[bytes, bytes | None]:
     """The events without a worker's marks, and those marks joined; None if there are none."""
     parts = _MARKS.split(events)
@@ -49,6 +61,8 @@ def first_result(events: bytes) -> bytes | None:
     for text in events.split(END):
         if text.startswith(DATA) and not _says_nothing(payload := text.removeprefix(DATA)):
             return payload
+        if text.startswith(NAME):  # a worker holds these until its engine has answered
+            return payload_of(text)
     return None
 
 

@@ -1,6 +1,5 @@
 """How an attempt at a request goes wrong, and which worker is held to blame."""
 
-import re
 from typing import Literal
 
 from kvbaton.protocol.resume import STOPPED
@@ -16,7 +15,6 @@ Fate = Literal["alive", "unreachable", "died"]
 _QUOTED_CHARACTERS = 300
 # A server outlives its engine by some seconds, and meanwhile answers everything with vLLM's EngineDeadError.
 _ENGINE_DEAD = b"EngineCore encountered an issue"
-_ABORTED = re.compile(rb'"finish_reason": ?"abort"')  # a quote inside a JSON string is escaped
 
 
 class AttemptError(WorkerError):
@@ -63,6 +61,6 @@ def of_prefill(worker: Worker, answer: Answer) -> AttemptError | LegRefusedError
         return of_answer(worker, "prefill", answer)
     if answer.code != 200:
         return LegRefusedError(worker, answer)
-    if _ABORTED.search(answer.body):
+    if rewrite.is_aborted(answer.body):
         return AttemptError(f"{worker.id} aborted the request", "prefill", worker, fate="died")
     return None

@@ -6,12 +6,18 @@ from dataclasses import dataclass
 import msgspec
 
 from kvbaton.protocol.transfer import DecodeParams, ExportParams, PrefillParams
+from kvbaton.router import errors
 from kvbaton.router.body import Fields, field
 from kvbaton.router.placement import Worker
 
 COMPLETIONS_PATH = "/v1/completions"
 CHAT_PATH = "/v1/chat/completions"
-GENERATION_PATHS = frozenset({COMPLETIONS_PATH, CHAT_PATH})
+RESPONSES_PATH, MESSAGES_PATH = errors.RESPONSES_PATH, errors.MESSAGES_PATH
+NAMED_PATHS = frozenset({RESPONSES_PATH, MESSAGES_PATH})  # their streams have named events
+GENERATION_PATHS = frozenset({COMPLETIONS_PATH, CHAT_PATH, *NAMED_PATHS})
+
+# What `unsplittable` names when nothing else is in the way: such a request can be one hand-over for each.
+SEVERAL = ("n", "prompt")
 
 # All that says how much is generated, or how it is delivered. The rest may shape the prompt, so it stays.
 _CUT = frozenset({"max_tokens", "max_completion_tokens", "min_tokens", "stream", "stream_options"})
@@ -19,7 +25,6 @@ _PROMPTS = ("prompt_embeds", "prompt")  # in the order in which vLLM numbers the
 
 # vLLM coerces "2" and "true", so these list the values that are safe to split, and any other runs whole.
 _SPLITTABLE: dict[str, tuple[object, ...]] = {
-    "n": (None, 1),
     "best_of": (None, 1),
     "use_beam_search": (None, False),
     "prompt_logprobs": (None,),
@@ -39,14 +44,32 @@ class Request:
 
 def prefill_leg(request: Request, params: PrefillParams) -> bytes:
     kept = {name: value for name, value in request.fields.items() if name not in _CUT}
-    return msgspec.json.encode({**kept, "max_tokens": 1, "kv_transfer_params": params})
+    return _one_token(request.path, kept, params)
 
 
 def export_leg(request: Request, params: ExportParams) -> bytes:
     """For the hidden states alone, of a request with one prompt."""
-    dropped = {*_CUT, *_SPLITTABLE, "echo"}.difference(_PROMPTS)
+    dropped = {*_CUT, *_SPLITTABLE, "n", "echo"}.difference(_PROMPTS)
+    thinking = field(request.fields, "thinking")
+    if request.path == MESSAGES_PATH and isinstance(thinking, dict) and thinking.get("type") == "enabled":
+        dropped.add("thinking")  # only a budget, which vLLM wants below the limit
     kept = {name: value for name, value in request.fields.items() if name not in dropped}
-    return msgspec.json.encode({**kept, "max_tokens": 1, "kv_transfer_params": params})
+    return _one_token(request.path, kept, params)
+
+
+def _one_token(path: str, fields: Fields, params: PrefillParams | ExportParams) -> bytes:
+    limit = {"max_output_tokens": 1, "store": False} if path == RESPONSES_PATH else {"max_tokens": 1}
+    return msgspec.json.encode({**fields, **limit, "kv_transfer_params": params})
+
+
+def count_prompts(request: Request) -> int:
+    return len(_prompts(request.fields, "prompt")) if request.path == COMPLETIONS_PATH else 1
+
+
+def may_be_several(request: Request) -> bool:
+    """A quick look: false only of a request with one choice of one prompt."""
+    prompt = request.fields.get("prompt")
+    return "n" in request.fields or (prompt is not None and memoryview(prompt)[:1] == b"[")
 
 
 def each_prompt(request: Request) -> Iterator[Request]:
@@ -71,18 +94,22 @@ def whole(request: Request) -> bytes:
 def unsplittable(request: Request) -> str | None:
     """The field that keeps one hand-over from serving this request, if there is one."""
     fields = request.fields
+    if request.path in NAMED_PATHS:  # which have none of the fields below
+        # As with `truncate_prompt_tokens`, the length that is kept depends on the output limit.
+        truncates = "truncation" in fields and field(fields, "truncation") != "disabled"
+        return "truncation" if truncates and request.path == RESPONSES_PATH else None
     for name, safe in _SPLITTABLE.items():
         if field(fields, name) not in safe:
             return name
-    if request.path == COMPLETIONS_PATH and len(_prompts(fields, "prompt")) > 1:
-        return "prompt"
     if field(fields, "echo") not in (None, False) and not _echoes_only_text(request):
         return "echo"
     # At -1 the length that is kept depends on the output limit, which differs between the legs.
     truncation = field(fields, "truncate_prompt_tokens")
     if truncation is not None and not _positive(truncation):
         return "truncate_prompt_tokens"
-    return None
+    if field(fields, "n") not in (None, 1):
+        return "n"
+    return "prompt" if count_prompts(request) > 1 else None
 
 
 def _prompts(fields: Fields, name: str) -> list[msgspec.Raw]:

@@ -26,7 +26,7 @@ class Part:
         self.cut: Cut | None = None
         self.error: tuple[int, bytes] | None = None  # the code and payload of the event that cut it
         self.held = b""  # an ending that is not whole yet
-        self._done = False
+        self.done = False
         self._cuts = re.compile(
             rb'%s|%s|"stop_reason": ?"(?P<preempted>%s)"' % (_FAILURE, _ABORT, stop_reason.encode())
         )
@@ -42,14 +42,14 @@ class Part:
         makes all three, since no mark has that event's tokens.
         """
         if not chunk:
-            self.cut = None if self._done else "interruption"
+            self.cut = None if self.done else "interruption"
             return b""
-        self._done = chunk.endswith(events.DONE)
+        self.done = chunk.endswith(events.DONE)
         if self.held:
             chunk, self.held = self.held + chunk, b""
         elif _FINISH not in chunk and events.ERROR not in chunk:
             return chunk
-        if not self._is_cut_in(chunk) and (self._done or obstacle(marks)):
+        if not self._is_cut_in(chunk) and (self.done or obstacle(marks)):
             return chunk  # one choice of several must not wait for the others
         ready = _before_ending(chunk)
         self.held = chunk[len(ready) :]

@@ -17,7 +17,9 @@ class _Choice(msgspec.Struct):
 
 
 class _Reply(msgspec.Struct):
-    choices: tuple[_Choice, ...]
+    usage: msgspec.Raw
+    choices: tuple[_Choice, ...] = ()  # a message has none, and its worker sees to how it ends
+    status: str = ""  # a response's
     kv_transfer_params: dict[str, Any] | None = None
 
 
@@ -37,7 +39,9 @@ def decode_params(prefill: Worker, transfer_id: str, reply: bytes) -> dict[str, 
     if source.compatibility.protocol == ASCEND_PULL:
         params = answer.kv_transfer_params
         return params if params and params.get("do_remote_prefill") else None
-    if any(choice.finish_reason in ("stop", "abort") for choice in answer.choices):
+    if answer.status == "completed" or any(
+        choice.finish_reason in ("stop", "abort") for choice in answer.choices
+    ):
         return None
     return {
         "transfer_id": transfer_id,

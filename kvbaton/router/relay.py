@@ -11,13 +11,12 @@ from contextlib import ExitStack
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from kvbaton.router import body, events
+from kvbaton.router import answers, body, events
 from kvbaton.router.asgi import header_text, read_body, respond
 from kvbaton.router.dispatch import Dispatcher
-from kvbaton.router.errors import ApiError, error_json
+from kvbaton.router.errors import ApiError
 from kvbaton.router.legs import Request
 from kvbaton.router.metrics import Metrics, Outcome
-from kvbaton.router.resume import Generation
 from kvbaton.router.upstream import Answer
 
 log = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ class Relay:
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._send = send
-        self._streaming = False
+        self._streaming: answers.Answering | None = None
         self._outcome: Outcome | None = None
 
     async def run(self, scope: Scope, receive: Receive) -> None:
@@ -64,8 +63,8 @@ class Relay:
         try:
             # The seat outlasts retries, at each of which `scope` is closed.
             with ExitStack() as seat, ExitStack() as scope:
-                await self._dispatcher.gate.enter(seat)
-                generation = Generation(self._dispatcher, request, scope)
+                generation = answers.generation(self._dispatcher, request, scope)
+                await self._dispatcher.gate.enter(seat, generation.seats)
                 answer = await generation.begin()
                 if answer.stream:
                     await self._stream(answer, generation)
@@ -79,10 +78,10 @@ class Relay:
         finally:
             watcher.cancel()
 
-    async def _stream(self, answer: Answer, generation: Generation) -> None:
+    async def _stream(self, answer: Answer, generation: answers.Answering) -> None:
         send, chunk = self._send, answer.body
         await send({"type": "http.response.start", "status": 200, "headers": answer.headers})
-        self._streaming = True
+        self._streaming = generation
         if answer.code != 200:
             self._end("refused")
         while chunk:
@@ -103,7 +102,7 @@ class Relay:
         self._end("shed" if error.status == 429 else _outcome(error.status))
         if self._streaming:
             # No `DONE` follows, so that even a client that skips the event sees no normal ending.
-            last = events.event(error_json(error.status, str(error)))
+            last = self._streaming.error_event(error.status, str(error))
             await self._send({"type": "http.response.body", "body": last})
         else:
             await respond(self._send, *error.response(path))

@@ -19,7 +19,7 @@ from kvbaton.protocol.resume import FIELD, RECOMPUTED
 from kvbaton.router import events, legs, part, rewrite
 from kvbaton.router.body import Fields, field, raw
 from kvbaton.router.dispatch import Dispatcher, Reply
-from kvbaton.router.errors import ApiError
+from kvbaton.router.errors import ApiError, error_json
 from kvbaton.router.exports import Exports
 from kvbaton.router.faults import described
 from kvbaton.router.metrics import Cut, Recovery
@@ -40,9 +40,11 @@ _LOOK_SECONDS, _BUSY_SECONDS = 0.05, 0.5
 class Generation:
     """`scope` holds the engine that is answering now. Raises ApiError when the answer cannot go on."""
 
+    seats = 1  # that it needs at the gate
     _reply: Reply
     _first: Reply  # of the engines that had the client's prompt alone
     _part: part.Part
+    _wants_states = True
 
     def __init__(self, dispatcher: Dispatcher, request: legs.Request, scope: ExitStack) -> None:
         self._dispatcher, self._request, self._scope = dispatcher, request, scope
@@ -64,6 +66,16 @@ class Generation:
                 return replace(answer, body=rewrite.with_params(answer.body, params))
             return answer
 
+    async def begin_part(self) -> Reply:
+        """As `begin`, for a part of a larger request, which has its hidden states exported for it."""
+        self._wants_states = False
+        answer = await self._begin()
+        return replace(self._reply, answer=answer)
+
+    def error_event(self, status: int, message: str) -> bytes:
+        """For a stream that cannot go on."""
+        return events.event(error_json(status, message))
+
     async def _begin(self) -> Answer:
         await self._dispatch()
         while True:
@@ -75,7 +87,7 @@ class Generation:
                 while self._part.held and not (self._part.cut or events.first_result(self._opening)):
                     self._opening += await self._events(await answer.stream.read())
             elif body := self._part.whole(answer.body):
-                self._opening = rewrite.completion(body, await self._details(body)) if self._edits else body
+                self._opening = await self._edited(body) if self._edits else body
             if not self._part.cut:
                 self._relayed = True
                 return replace(answer, body=self._opening)
@@ -103,7 +115,7 @@ class Generation:
         if self._identity:
             chunk = rewrite.continuation(chunk, self._identity)
         if rewrite.has_details(chunk) and self._edits:
-            chunk = rewrite.stream(chunk, await self._details(chunk))
+            chunk = rewrite.stream(chunk, await self._hits())
         return chunk
 
     @property
@@ -111,8 +123,11 @@ class Generation:
         """Whether this engine takes more than the client's prompt for cached."""
         return bool(self._reply.prefill or self._steps)
 
-    async def _details(self, document: bytes) -> rewrite.Details:
-        if self._first.prefill and rewrite.has_details(document):
+    async def _edited(self, body: bytes) -> bytes:
+        return rewrite.completion(body, await self._hits() if rewrite.has_details(body) else None)
+
+    async def _hits(self) -> rewrite.Details:
+        if self._first.prefill:
             return await self._first.prefill.details()
         return {"cached_tokens": 0}  # an engine that ran it whole would have told its hits only at the end
 
@@ -210,11 +225,14 @@ class Generation:
         self._reply = await self._dispatcher.dispatch(
             self._asking(), self._scope, avoid, began, warm, self._stuck
         )
-        self._part = part.Part(self._stop_reason)
+        self._part = self._new_part()
         if not self._steps:
             self._first, self._opening = self._reply, b""
-            self._exports.follow(self._reply.prefill)
+            self._exports.follow(self._reply.prefill if self._wants_states else None)
         self._identity = rewrite.identity(self._opening)
+
+    def _new_part(self) -> part.Part:
+        return part.Part(self._stop_reason)
 
     def _check_goes_on(self) -> None:
         worker, answer = self._reply.worker, self._reply.answer
@@ -226,11 +244,12 @@ class Generation:
     def _asking(self) -> legs.Request:
         """An unstreamed request needs marks only to outlast preemptions, which could recur for ever."""
         request, members = self._request, self._dispatcher.fleet.members.values()
-        if not self._steps:  # with steps, prefill's prompt is no longer the client's
+        if self._wants_states and not self._steps:  # with steps, prefill's prompt is no longer the client's
             request = replace(request, name_export=self._exports.name)
         runs_whole = all(member.descriptor.runs_whole for member in members if member.descriptor)
         streams = field(request.fields, "stream") not in (None, False)
-        if not (streams or self._steps) and (runs_whole or legs.unsplittable(request)):
+        framed = streams or self._steps or request.path in legs.NAMED_PATHS
+        if not framed and (runs_whole or legs.unsplittable(request)):
             return request
         steps = msgspec.Raw(b"[%s]" % self._steps[:-1])
         resume = {"steps": steps, "stop_reason": self._stop_reason, "runs_whole": runs_whole}
@@ -239,6 +258,6 @@ class Generation:
 
 def _stop_reason(request: legs.Request) -> str:
     """vLLM reports a stop string in the same field, so a preemption must not go by one of the client's."""
-    stop = field(request.fields, "stop")
+    stop = field(request.fields, "stop_sequences" if request.path == legs.MESSAGES_PATH else "stop")
     taken = RECOMPUTED in stop if isinstance(stop, list) else stop == RECOMPUTED
     return secrets.token_hex(16) if taken else RECOMPUTED

@@ -1,5 +1,7 @@
 """Removes the traces of a hand-over from what the client gets. All other values keep their bytes."""
 
+import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -7,7 +9,7 @@ import msgspec
 from kvbaton.protocol import resume
 from kvbaton.router import events
 from kvbaton.router.body import Fields, field, raw, split_object
-from kvbaton.router.errors import error_json
+from kvbaton.router.errors import MESSAGES_PATH, error_json
 
 # `usage.prompt_tokens_details`; None from an engine that does not report them.
 Details = dict[str, Any] | None
@@ -15,12 +17,34 @@ Details = dict[str, Any] | None
 _DETAILS = "prompt_tokens_details"
 _HAS_DETAILS = b'"prompt_tokens_details"'
 _PARAMS = "kv_transfer_params"
+_ABORT = re.compile(rb'"finish_reason": ?"abort"')  # a quote inside a JSON string is escaped
+
+RESPONSE_ENDINGS = (b"response.completed", b"response.incomplete")  # the second since vLLM 0.35
+_WITH_USAGE = (*RESPONSE_ENDINGS, b"message_start", b"message_delta")
+# Each other API's names for a completion's details.
+_INPUT_DETAILS = "input_tokens_details"
+_RESPONSE_NAMES = {"cached_tokens": "cached_tokens", "created_cache_tokens": "cache_write_tokens"}
+_MESSAGE_NAMES = {
+    "cached_tokens": "cache_read_input_tokens",
+    "created_cache_tokens": "cache_creation_input_tokens",
+}
 
 
 def details_of(completion: bytes) -> Details:
+    """From an answer of any API, under a completion's names."""
     usage = field(split_object(completion), "usage") or {}
-    details: Details = usage.get(_DETAILS)
-    return details
+    if "input_tokens" not in usage:
+        details: Details = usage.get(_DETAILS)
+        return details
+    counts, names = (
+        (usage[_INPUT_DETAILS], _RESPONSE_NAMES) if _INPUT_DETAILS in usage else (usage, _MESSAGE_NAMES)
+    )
+    return {ours: counts[theirs] for ours, theirs in names.items() if theirs in counts} or None
+
+
+def is_aborted(answer: bytes) -> bool:
+    """Only a completion says so, and a response may repeat any JSON of the client's."""
+    return bool(_ABORT.search(answer)) and "choices" in split_object(answer)
 
 
 def has_details(document: bytes) -> bool:
@@ -49,10 +73,60 @@ def stream(chunk: bytes, prefill: Details) -> bytes:
     )
 
 
+def named_whole(document: bytes, prefill: Details) -> bytes:
+    """As `completion`, for a response or a message."""
+    return msgspec.json.encode(_with_hits(split_object(document), prefill or {}))
+
+
+def has_named_usage(chunk: bytes) -> bool:
+    return any(events.NAME + name in chunk for name in _WITH_USAGE)
+
+
+def named_stream(chunk: bytes, prefill: Details) -> bytes:
+    """As `stream`, for named events."""
+
+    def edited(event: bytes) -> bytes:
+        has_usage = events.name_of(event) in _WITH_USAGE
+        return named(event, lambda subject: _with_hits(subject, prefill or {})) if has_usage else event
+
+    return b"".join(edited(text + events.END) for text in chunk.split(events.END)[:-1])
+
+
+def named(event: bytes, edit: Callable[[Fields], Fields]) -> bytes:
+    """A named event, after an edit of the response or message in it, or else of its own members."""
+    fields = split_object(events.payload_of(event))
+    if member := next((name for name in ("response", "message") if name in fields), None):
+        fields[member] = raw(edit(split_object(fields[member])))
+    else:
+        fields = edit(fields)
+    return event[: event.index(events.DATA)] + events.event(msgspec.json.encode(fields))
+
+
+def _with_hits(fields: Fields, prefill: dict[str, Any]) -> Fields:
+    if _PARAMS in fields:
+        fields[_PARAMS] = raw(None)
+    if not (usage := field(fields, "usage")):
+        return fields
+    counts, names = (
+        (usage[_INPUT_DETAILS], _RESPONSE_NAMES) if _INPUT_DETAILS in usage else (usage, _MESSAGE_NAMES)
+    )
+    for ours, theirs in names.items():
+        if (own := counts.get(theirs)) is not None:
+            counts[theirs] = prefill.get(ours) or 0
+            if counts is usage:  # a message's `input_tokens` are those that are in neither count
+                usage["input_tokens"] += own - counts[theirs]
+    if counts.get("cached_tokens_per_turn"):
+        counts["cached_tokens_per_turn"] = [counts["cached_tokens"]]
+    return fields | {"usage": raw(usage)}
+
+
 def with_params(document: bytes, params: object) -> bytes:
     """A completion, or a stream's first events, with these `kv_transfer_params` in it or in the first."""
     if document.startswith(b"{"):
         return msgspec.json.encode(split_object(document) | {_PARAMS: raw(params)})
+    if document.startswith(events.NAME):
+        event, end, rest = document.partition(events.END)
+        return named(event + end, lambda subject: subject | {_PARAMS: raw(params)}) + rest
     texts = document.split(events.END)
     first = next(index for index, text in enumerate(texts) if text.startswith(events.DATA + b"{"))
     texts[first] = events.DATA + with_params(texts[first].removeprefix(events.DATA), params)
@@ -85,6 +159,13 @@ def refusal(status: int, document: bytes) -> bytes:
         return document
     theirs = error_message(document).partition(_PARAMS)[0].partition(resume.FIELD)[0]
     return error_json(status, theirs.rstrip("'\", ") + "...")
+
+
+def anthropic_error(status: int, document: bytes) -> bytes:
+    """vLLM gives a message that fails validation an error in OpenAI's shape."""
+    if document.startswith(b'{"type":"error"'):
+        return document
+    return error_json(status, error_message(document), MESSAGES_PATH)
 
 
 def error_message(document: bytes) -> str:

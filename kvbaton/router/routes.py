@@ -9,22 +9,25 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from kvbaton.protocol.cluster import HEALTH_PATH, READY_PATH
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.transfer import Codec
-from kvbaton.router import body
+from kvbaton.router import body, legs, tokenizing
 from kvbaton.router.asgi import read_body
+from kvbaton.router.directory import Directory
 from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.errors import ApiError, error_json
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.member import Member
-from kvbaton.router.models import list_models
 from kvbaton.router.probe import probe
 
 
 def public_routes(dispatcher: Dispatcher, draining: asyncio.Event) -> FastAPI:
     app = _common_routes(dispatcher, draining, dispatcher.can_serve)
+    directory = Directory(dispatcher.fleet, dispatcher.upstream)
+    tokenizer = tokenizing.Tokenizing(dispatcher, directory)
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -32,8 +35,20 @@ def public_routes(dispatcher: Dispatcher, draining: asyncio.Event) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        answer = await list_models(dispatcher.fleet.snapshot(), dispatcher.upstream)
+        return _json(await directory.listing())
+
+    async def tokenize(request: Request) -> Response:
+        fields = body.parse(await read_body(request.scope, request.receive))
+        asked = legs.Request(request.scope["path"], fields, {"content-type": "application/json"})
+        answer = await tokenizer.answer(asked)
         return _json(answer.body, answer.status)
+
+    for path in tokenizing.PATHS:
+        app.post(path)(tokenize)
+
+    @app.api_route(legs.RESPONSES_PATH + "/{_:path}", methods=["GET", "POST", "DELETE"])
+    async def stored_response() -> Response:
+        raise ApiError(404, "kvbaton stores no responses, and serves only `POST /v1/responses`.")
 
     return app
 
@@ -53,12 +68,17 @@ def _common_routes(dispatcher: Dispatcher, draining: asyncio.Event, is_ready: Ca
     app = FastAPI(openapi_url=None, redirect_slashes=False)
 
     @app.exception_handler(ApiError)
-    async def api_error(_: Request, error: ApiError) -> Response:
-        return _json(error_json(error.status, str(error)), error.status)
+    async def api_error(request: Request, error: ApiError) -> Response:
+        status, headers, content = error.response(request.scope["path"])
+        return Response(content, status, {name.decode(): value.decode() for name, value in headers})
+
+    @app.exception_handler(ClientDisconnect)
+    async def left(_: Request, __: ClientDisconnect) -> Response:
+        return Response(status_code=400)  # which nobody reads
 
     @app.exception_handler(HTTPException)
-    async def http_error(_: Request, error: HTTPException) -> Response:
-        content = error_json(error.status_code, error.detail)
+    async def http_error(request: Request, error: HTTPException) -> Response:
+        content = error_json(error.status_code, error.detail, request.scope["path"])
         return Response(content, error.status_code, error.headers, "application/json")
 
     @app.get(HEALTH_PATH)
