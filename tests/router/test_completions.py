@@ -93,8 +93,8 @@ def test_a_worker_that_cannot_run_whole_is_never_asked_to(start):
 
 def test_with_nobody_to_run_it_whole_the_error_names_the_field(start):
     rig = start([FakeWorker("prefill", runs_whole=False)], [FakeWorker("decode", runs_whole=False)])
-    with pytest.raises(openai.InternalServerError, match="`n`") as caught:
-        rig.create(n=2)
+    with pytest.raises(openai.InternalServerError, match="`prompt_logprobs`") as caught:
+        rig.create(n=2, extra_body={"prompt_logprobs": 1})
     assert caught.value.status_code == 503
     assert rig.counts("fallbacks") == {}
 

@@ -24,7 +24,7 @@ def test_only_workers_of_one_mode_pair(rig):
     assert rig.probe("prefill-0", "decode-1").json()["reason"].startswith("deterministic differs")
 
 
-@pytest.mark.parametrize("fields", [{"n": 2}, {"prompt": ["a", "b"]}])
+@pytest.mark.parametrize("fields", [{"best_of": 2}, {"echo": True, "logprobs": 1, "prompt": ["a", "b"]}])
 def test_a_request_that_cannot_be_split_is_told_why(rig, fields):
     with pytest.raises(openai.BadRequestError, match=f"`{next(iter(fields))}`, and a deterministic"):
         rig.create(**fields)
