@@ -38,10 +38,12 @@ class _Claim:
 
 
 class Claims(Machine):
-    def __init__(self, descriptor: Descriptor, ranks: tuple[str, ...], timing: Timing) -> None:
+    def __init__(
+        self, descriptor: Descriptor, ranks: tuple[str, ...], timing: Timing, feed: str = ""
+    ) -> None:
         super().__init__(timing)
         self.descriptor = descriptor
-        self._ranks = ranks
+        self._ranks, self._feed = ranks, feed
         self._claims: dict[str, _Claim] = {}
         self._used = Endings[None]()
         self._cancelled: list[Refusal] = []
@@ -121,7 +123,7 @@ class Claims(Machine):
 
     def report(self, transfer: str) -> Report:
         figures = {**self.counts, "transfers_open": len(self._claims)}
-        return Report(transfer, dict(figures), descriptor=self.descriptor, ranks=self._ranks)
+        return Report(transfer, dict(figures), descriptor=self.descriptor, ranks=self._ranks, feed=self._feed)
 
     def _refuse(self, claim: _Claim, reason: str) -> None:
         claim.answer = Refusal(claim.message.transfer, reason)

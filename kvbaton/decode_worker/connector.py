@@ -47,7 +47,7 @@ class DecodeConnector(Connector):
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, RankHandshake]) -> None:
         self._claims = self._start_scheduler(
-            lambda own, grant, timing: Claims(own, grant.ranks, timing), metadata
+            lambda own, grant, timing, feed: Claims(own, grant.ranks, timing, feed), metadata
         )
         # By request id, until the hand-over has ended.
         self._open: dict[str, DecodeParams] = {}
@@ -59,6 +59,7 @@ class DecodeConnector(Connector):
 
     def on_new_request(self, request: Any) -> None:
         """The claim opens here, since a full scheduler never asks about its waiting requests."""
+        super().on_new_request(request)
         if not self._runs_whole and heed_connector(request):
             self._refuse_to_prefill(request.request_id)
             return
@@ -176,7 +177,7 @@ class DecodeConnector(Connector):
         self._admitted.pop(request.request_id, None)
         failed = request.status == RequestStatus.FINISHED_ERROR
         self._close(request.request_id, "failed" if failed else "dropped")
-        return False
+        return super()._finish(request)
 
     def _close(self, request_id: str, outcome: Outcome) -> None:
         self._cached_tokens.pop(request_id, None)

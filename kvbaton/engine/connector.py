@@ -20,6 +20,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.utils.network_utils import get_ip
 
 from kvbaton.engine import determinism, discovery, identity, patches, versions
+from kvbaton.engine.feed import Feed, knowledge
 from kvbaton.engine.platforms import platform_of
 from kvbaton.engine.reports import scheduler_address
 from kvbaton.engine.roll import call_roll
@@ -59,6 +60,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         # A prompt that is not handed over gives other numbers.
         self._runs_whole = self._platform.runs_whole and not determinism.is_on()
         self._node: Node[Any] | None = None
+        self._feed: Feed | None = None
         self._handshake: RankHandshake | None = None
 
     @abstractmethod
@@ -80,7 +82,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         own, drafts = (
             [plane for plane in cache.shard.planes if plane.draft == draft] for draft in (False, True)
         )
-        first = next((plane for plane in own if not plane.rows), own[0])
+        static = next((plane for plane in own if plane.is_static), None)
+        first = static or next((plane for plane in own if not plane.rows), own[0])
         self._handshake = RankHandshake(
             rank.address,
             geometry(own),
@@ -99,7 +102,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self.set_xfer_handshake_metadata(dict(enumerate(metadata[key] for key in sorted(metadata))))
 
     def _start_scheduler(
-        self, make: Callable[[Descriptor, Grant, Timing], M], handshakes: dict[int, RankHandshake]
+        self, make: Callable[[Descriptor, Grant, Timing, str], M], handshakes: dict[int, RankHandshake]
     ) -> Node[M]:
         config, first = self._vllm_config, handshakes[0]
         # On decode too, which learns from it how its own cache lies.
@@ -113,6 +116,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         # vLLM resets `data_parallel_rank` where the ranks of a dense model need not keep step.
         copy = config.parallel_config.data_parallel_index
         sockets = Sockets(get_ip(), None if copy else scheduler_address(self._kv_transfer_config.engine_id))
+        self._feed = feed = Feed(config, self._groups, self._kv_cache_manager.block_pool, get_ip())
+        feed.start()
         vocab_size, limit = config.model_config.get_vocab_size(), config.model_config.max_logprobs
         descriptor = Descriptor(
             role=self.worker_role,
@@ -131,6 +136,9 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             max_logprobs=vocab_size if limit < 0 else limit,
             cuts_prompt=self.worker_role == "prefill" and self._is_recurrent,
             exporter=first.exporter,
+            seats=config.scheduler_config.max_num_seqs,
+            cache_tokens=feed.cache_tokens,
+            prefixes=knowledge(config, self._groups),
         )
         if roll := self._kv_transfer_config.get_from_extra_config("roll", None):
             whole = call_roll(roll["address"], copy, roll["ranks"], descriptor)
@@ -139,14 +147,18 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             boot_id = (whole if self.worker_role == "prefill" else descriptor).boot_id
             descriptor = msgspec.structs.replace(whole, boot_id=boot_id, exporter=first.exporter)
         self._node = node = Node(
-            make(descriptor, self._grant, Timing()), sockets, patches.doze_while_waiting()
+            make(descriptor, self._grant, Timing(), feed.address), sockets, patches.doze_while_waiting()
         )
         node.start()
         return node
 
     def shutdown(self) -> None:
-        if self._node:
-            self._node.close()
+        for node in filter(None, (self._node, self._feed)):
+            node.close()
+
+    def on_new_request(self, request: Any) -> None:
+        assert self._feed
+        self._feed.admit(request)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         return self._finish(request), None
@@ -155,9 +167,11 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """MultiConnector calls this one instead, if any of its connectors knows only one cache group."""
         return self._finish(request), None
 
-    @abstractmethod
     def _finish(self, request: Any) -> bool:
         """True if the request's blocks must outlive it."""
+        assert self._feed
+        self._feed.finish(request)
+        return False
 
     # Neither side needs a hook inside the forward pass, so it may run as a captured graph.
 

@@ -5,13 +5,14 @@ import functools
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 
 import zmq
 import zmq.asyncio
 
 from kvbaton.protocol import messages
-from kvbaton.protocol.messages import Inspect, Message, Report
+from kvbaton.protocol.messages import Changed, Follow, Inspect, Message, Report
+from kvbaton.protocol.prefixes import HEARTBEAT_SECONDS, Update
 from kvbaton.protocol.transfer import Receipt
 
 _PATIENCE_SECONDS = 5
@@ -32,12 +33,30 @@ def _context() -> zmq.asyncio.Context:
     return context
 
 
+def _dial(address: str) -> zmq.asyncio.Socket:
+    socket = _context().socket(zmq.DEALER)
+    socket.linger = 0
+    socket.ipv6 = "[" in address
+    socket.connect(address)
+    return socket
+
+
+async def follow(feed: str, secret: bytes) -> AsyncGenerator[Update, None]:
+    """One scheduler's updates, from a snapshot on. Raises TimeoutError."""
+    question = Follow("")
+    with _dial(feed) as socket:
+        while True:
+            async with asyncio.timeout(HEARTBEAT_SECONDS + _PATIENCE_SECONDS):
+                await socket.send(messages.encode(question, secret))
+                answer = messages.decode(await socket.recv(), secret)
+            assert isinstance(answer, Changed)
+            yield answer.update
+            question = Follow("", answer.update.sequence, answer.update.free)
+
+
 async def inspect(address: str, secret: bytes, transfer: str = "", first: Message | None = None) -> Report:
     """Any message `first` has been handled by the time of the report. Raises TimeoutError."""
-    with _context().socket(zmq.DEALER) as socket:
-        socket.linger = 0
-        socket.ipv6 = "[" in address
-        socket.connect(address)
+    with _dial(address) as socket:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             for message in (first, Inspect(transfer)):
                 if message is not None:

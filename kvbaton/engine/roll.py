@@ -75,4 +75,5 @@ def _merged(members: list[Descriptor]) -> Descriptor:
         first,
         endpoints=tuple(member.endpoints[0] for member in members),
         max_model_len=min(member.max_model_len for member in members),  # each fits it to its own memory
+        cache_tokens=min(member.cache_tokens for member in members),
     )

@@ -13,10 +13,11 @@ from typing import Any
 import msgspec
 from prometheus_client import REGISTRY
 from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvbaton.engine import patches
+from kvbaton.engine import patches, prompts
 from kvbaton.engine.metrics import WorkerMetrics
 from kvbaton.engine.reports import (
     inspect,
@@ -27,10 +28,12 @@ from kvbaton.engine.reports import (
     worker_receipt,
 )
 from kvbaton.engine.requests import CountedRequests
+from kvbaton.engine.updates import Updates
 from kvbaton.protocol import routes
 from kvbaton.protocol.descriptor import Descriptor
 from kvbaton.protocol.messages import Release, Report
 
+_EXACT = (routes.DESCRIPTOR_PATH, routes.DRAIN_PATH, routes.FEED_PATH, routes.PROMPT_PATH)
 _BY_ID = (routes.TRANSFERS_PATH, routes.EXPORTS_PATH)
 
 
@@ -57,22 +60,26 @@ class Routes(ABC):
     async def discard(self, state: Any, export: str) -> Response:
         return JSONResponse({"error": "this worker's connector exports no hidden states"}, 404)
 
+    async def feed(self, state: Any) -> Response:
+        return JSONResponse({"error": "this worker's connector does not follow its cache"}, 404)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"] if scope["type"] == "http" else ""
         if path and not self._patched:  # vLLM fills its application's state after it has made this
             self._patched = True
             patches.prepare_server(scope["app"].state)
+            patches.intercept_prompts(scope["app"].state.engine_client, prompts.generate)
         answer: ASGIApp = self._app
         if path == "/metrics":
             await self.refresh_metrics(scope["app"].state)
-        elif path in (routes.DESCRIPTOR_PATH, routes.DRAIN_PATH) or path.startswith(_BY_ID):
+        elif path in _EXACT or path.startswith(_BY_ID):
             try:
-                answer = await self._answer(scope)
+                answer = await self._answer(scope, receive)
             except TimeoutError:
                 answer = JSONResponse({"error": "the engine does not answer"}, 503)
         await answer(scope, receive, send)
 
-    async def _answer(self, scope: Scope) -> Response:
+    async def _answer(self, scope: Scope, receive: Receive) -> Response:
         proof = Headers(scope=scope).get(routes.SECRET_HEADER, "")
         if not hmac.compare_digest(proof.encode(), self._proof):
             return JSONResponse({"error": f"{routes.SECRET_VARIABLE} differs from this worker's"}, 403)
@@ -82,9 +89,19 @@ class Routes(ABC):
         if (method, scope["path"]) == ("POST", routes.DRAIN_PATH):
             self._draining = True
             return Response(status_code=204)
+        if (method, scope["path"]) == ("GET", routes.FEED_PATH):
+            return await self.feed(state)
+        if (method, scope["path"]) == ("POST", routes.PROMPT_PATH):
+            return await self._prompt(state, Request(scope, receive))
         if method == "DELETE" and scope["path"].startswith(routes.EXPORTS_PATH):
             return await self.discard(state, scope["path"].removeprefix(routes.EXPORTS_PATH))
         return await self.transfer(state, method, scope["path"].removeprefix(routes.TRANSFERS_PATH))
+
+    async def _prompt(self, state: Any, request: Request) -> Response:
+        with contextlib.suppress(ClientDisconnect):
+            if prompt := await prompts.render(state, self._secret, request.url.query, await request.body()):
+                return _json(prompt)
+        return JSONResponse({"error": "the request has media, or the engine refuses it"}, 422)
 
 
 class WorkerRoutes(Routes):
@@ -118,6 +135,10 @@ class WorkerRoutes(Routes):
         release = Release(export, "the router no longer wants them")
         await asyncio.gather(*(inspect(exporter, self._secret, first=release) for exporter in exporters))
         return Response(status_code=204)
+
+    async def feed(self, state: Any) -> Response:
+        feeds = [each.feed for each in await inspect_schedulers(_scheduler(state), self._secret)]
+        return Updates(feeds, self._secret, lambda: state.engine_client.errored or state.server.should_exit)
 
     async def refresh_metrics(self, state: Any) -> None:
         """vLLM's channel for connector statistics runs only during steps, so its gauges would go stale."""

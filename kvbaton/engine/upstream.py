@@ -83,4 +83,7 @@ def describe(config: Any) -> Descriptor:
         max_model_len=model.max_model_len,
         vocab_size=model.get_vocab_size(),
         max_logprobs=model.get_vocab_size() if model.max_logprobs < 0 else model.max_logprobs,
+        seats=config.scheduler_config.max_num_seqs,
+        cache_tokens=cache.kv_cache_size_tokens or 0,
+        prefixes="guessed" if cache.enable_prefix_caching else "none",
     )

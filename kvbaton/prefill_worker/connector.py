@@ -64,6 +64,7 @@ class PrefillConnector(Connector):
             self._orders = Orders(self._extraction, group, metadata[0].exporter)
 
     def on_new_request(self, request: Any) -> None:
+        super().on_new_request(request)
         if self._orders:
             self._orders.admit(request)
         if not (request.kv_transfer_params or {}).get("do_remote_decode"):
@@ -145,6 +146,7 @@ class PrefillConnector(Connector):
         return self._finish(request) or params is not None, params
 
     def _finish(self, request: Any) -> bool:
+        super()._finish(request)
         if request.request_id not in self._running:
             return False
         transfer, _ = self._running.pop(request.request_id)

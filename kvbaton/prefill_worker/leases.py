@@ -40,11 +40,11 @@ class _Offer:
 
 
 class Leases(Machine):
-    def __init__(self, descriptor: Descriptor, grant: Grant, timing: Timing) -> None:
+    def __init__(self, descriptor: Descriptor, grant: Grant, timing: Timing, feed: str = "") -> None:
         """`grant` is the answer to every good claim, but for its transfer."""
         super().__init__(timing)
         self.descriptor = descriptor
-        self._grant = grant
+        self._grant, self._feed = grant, feed
         self._offers: dict[str, _Offer] = {}
         self._endings = Endings[Committed | Refusal]()
         self._closed: list[Committed | Refusal] = []
@@ -128,7 +128,9 @@ class Leases(Machine):
 
     def report(self, transfer: str) -> Report:
         figures = {**self.counts, "transfers_open": len(self._offers)}
-        return Report(transfer, dict(figures), descriptor=self.descriptor, ranks=self._grant.ranks)
+        return Report(
+            transfer, dict(figures), descriptor=self.descriptor, ranks=self._grant.ranks, feed=self._feed
+        )
 
     def _claim(self, peer: Peer, claim: Claim, now: float) -> Message:
         transfer = claim.transfer

@@ -8,6 +8,8 @@ import msgspec
 PROTOCOL_VERSION = 1
 
 Role = Literal["prefill", "decode"]
+# How a router knows what a worker's prefix cache holds, if it has one.
+Prefixes = Literal["reported", "guessed", "none"]
 
 # vllm-ascend's name for its pull connector. vLLM calls its own MooncakeConnector.
 ASCEND_PULL = "MooncakeConnectorV1"
@@ -47,7 +49,7 @@ class Descriptor(msgspec.Struct, frozen=True):
     tensor_parallel: int
     transport: str  # the one that Mooncake really installed
     kernels: str
-    dtype: str
+    dtype: str  # of its cache; int8 if any layer is
     block_size: int
     max_model_len: int
     vocab_size: int
@@ -58,6 +60,7 @@ class Descriptor(msgspec.Struct, frozen=True):
     exporter: str = ""  # the control address of the rank that writes hidden states, if there is one
     seats: int = 256  # the requests that one data-parallel rank runs at once
     cache_tokens: int = 0  # what one such rank's cache holds; 0 if that is not known
+    prefixes: Prefixes = "guessed"
 
 
 def peer_of(role: Role) -> Role:

@@ -21,6 +21,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvbaton.protocol.descriptor import Compatibility, Descriptor
+from kvbaton.protocol.prefixes import Update
 from kvbaton.protocol.transfer import Codec, Receipt
 
 
@@ -160,8 +161,20 @@ class Inspect(_Message, frozen=True):
 class Report(_Message, frozen=True):
     figures: dict[str, int]
     receipt: Receipt | None = None  # from a decode rank
-    descriptor: Descriptor | None = None  # from a scheduler, as is the next
+    descriptor: Descriptor | None = None  # from a scheduler, as are the next
     ranks: tuple[str, ...] = ()
+    feed: str = ""  # where to send `Follow`
+
+
+class Follow(_Message, frozen=True):
+    """From a worker's own HTTP server to a scheduler's feed: what it last heard. News is the answer."""
+
+    after: int | None = None
+    free: int | None = None
+
+
+class Changed(_Message, frozen=True):
+    update: Update
 
 
 class Enrol(_Message, frozen=True):
@@ -187,6 +200,8 @@ Message = (
     | Committed
     | Inspect
     | Report
+    | Follow
+    | Changed
     | Enrol
 )
 

@@ -15,6 +15,12 @@ EXPORTS_PATH = "/kvbaton/exports/"
 # POST: from now on the descriptor says that the worker is draining; 204.
 DRAIN_PATH = "/kvbaton/drain"
 
+# GET: a line of JSON for each `Update` of each data-parallel rank, from a snapshot on. It stays open.
+FEED_PATH = "/kvbaton/feed"
+
+# POST a client's body, with its path as the query: its `Prompt`; 422 for one with media, or that is refused.
+PROMPT_PATH = "/kvbaton/prompt"
+
 # All of them answer 403 unless this header holds `secret_proof()`.
 SECRET_HEADER = "x-kvbaton-secret"
 SECRET_VARIABLE = "KVBATON_SECRET"

@@ -29,7 +29,9 @@ class _Cache:
     def __init__(self) -> None:
         self.tokens = GUESSED_TOKENS
         self.reported: set[int] | None = None  # None while it sends no events
-        self.guessed: OrderedDict[int, None] = OrderedDict()  # in their place: the least recently used first
+        self.guessed: OrderedDict[int, None] = (
+            OrderedDict()
+        )  # what it was sent, the least recently used first
         self.coming: dict[int, int] = {}  # how many requests bring each digest
         self.reports = 0
         # Requests that have ended before their events came, each with the count of reports at its end.
@@ -37,9 +39,9 @@ class _Cache:
 
     def ended(self, prompt: Prompt, computed: bool) -> None:
         digests = prompt.digests
-        if computed and self.reported is None:
+        if computed and (self.reported is None or prompt.is_text):
             self._guess(prompt)
-        elif computed and self.reported is not None and digests[-1] not in self.reported:
+        elif computed and digests[-1] not in (self.reported or ()):
             self.awaited.append((self.reports, digests))
             if len(self.awaited) <= _MAX_AWAITED:
                 return
@@ -49,7 +51,6 @@ class _Cache:
     def store(self, digests: Iterable[int]) -> None:
         if self.reported is None:
             self.reported = set()
-            self.guessed.clear()
         self.reported.update(islice(digests, MAX_DIGESTS - len(self.reported)))
         self.reports += 1
         for _ in range(len(self.awaited)):
@@ -75,7 +76,7 @@ class _Cache:
 
 
 class PrefixIndex:
-    """A rank's events are the truth. For one that sends none, the index guesses from what it was sent."""
+    """A rank's events are the truth. Where it sends none, or a prompt is only text, the index guesses."""
 
     def __init__(self) -> None:
         self._caches: dict[Rank, _Cache] = {}
@@ -85,9 +86,9 @@ class PrefixIndex:
         if not prompt.digests:
             return {}
         first, backwards, count = prompt.digests[0], prompt.digests[::-1], len(prompt.digests)
-        held = {}
+        held, is_text = {}, prompt.is_text
         for rank, cache in self._caches.items():
-            missing, known = count, cache.reported or cache.guessed
+            missing, known = count, cache.guessed if is_text or cache.reported is None else cache.reported
             if first in known:
                 missing = bisect_left(backwards, True, key=known.__contains__)
             if missing and backwards[missing - 1] in cache.coming:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
-from kvbaton.protocol.routes import DESCRIPTOR_PATH
+from kvbaton.protocol.routes import DESCRIPTOR_PATH, PROMPT_PATH
 from kvbaton.spec.cache import UNREAD, Checkpoint, cache_env, cache_flags, model_to_load
 from kvbaton.spec.connector import connector_env, middleware, transfer_flags
 from kvbaton.spec.deployment import Spec, Workers
@@ -123,7 +123,7 @@ def _defaults(spec: Spec, role: Role, machine: Machine) -> list[str]:
         ("--max-model-len", "auto"),
         ("--enable-prompt-tokens-details",),
         # The router and the supervisor ask all the time.
-        ("--disable-access-log-for-endpoints", f"{DESCRIPTOR_PATH},/metrics"),
+        ("--disable-access-log-for-endpoints", f"{DESCRIPTOR_PATH},{PROMPT_PATH},/metrics"),
     ]
     if _on_cpu(spec):
         # Emulated bf16 prefills four times slower than fp32.

@@ -13,6 +13,7 @@ from tests.engine import pictures
 from tests.engine.handover import TOLERANCE, Attempt
 from tests.engine.pictures import picture, write_adapter
 from tests.engines import MODEL, Wanted, call, wait_idle
+from tests.following import following
 
 pytestmark = [pytest.mark.engine(turn=8), pytest.mark.slow]
 
@@ -139,3 +140,23 @@ def test_where_the_roles_have_different_adapters_of_one_name_the_answer_is_all_d
     assert (status, answer["model"]) == (200, "twin")
     assert gap(fleet, answer, 0, "twin") < TOLERANCE["none"]
     assert fleet.decode.received_tokens() == before
+
+
+def test_the_routers_index_tells_adapters_and_salts_apart_and_leaves_images_to_its_guess(fleet, salt):
+    bodies = [
+        {"model": model, "prompt": list(range(20, 320)), "max_tokens": 1, "cache_salt": each}
+        for model, each in (("red", salt), ("blue", salt), (MODEL, salt), ("red", salt + "+"), ("red", None))
+    ]
+    shown = asking(salt, 9)
+    shown["messages"][0]["content"][0]["image_url"]["url"] = fleet.decode.url + "/never-fetched.png"
+    shown["messages"][0]["content"][1]["text"] *= 4
+    with following(fleet.prefill, fleet.decode) as view:
+        prompts = [view.prompt(body) for body in bodies]
+        for done, body in enumerate(bodies, start=1):
+            answer = call(fleet.decode.url + "/v1/completions", body)[1]
+            assert not answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+            expected = [[0, 256 * (number < done)] for number in range(len(bodies))]
+            engines.until(lambda expected=expected: list(map(view.held, prompts)) == expected, "the index")
+        assert view.prompt(shown, CHAT).is_text
+        assert "never-fetched" not in fleet.decode.log.read_text()
+        assert view.members[0].descriptor.prefixes == "none"

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import msgspec
 from aiohttp import web
 
+from kvbaton.protocol import prefixes, routes
 from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility, Descriptor
 from kvbaton.protocol.routes import DESCRIPTOR_PATH, EXPORTS_PATH, SECRET_HEADER, TRANSFERS_PATH, secret_proof
 from kvbaton.protocol.transfer import Receipt
@@ -25,6 +26,11 @@ PROMPT_TOKENS = 300
 ENGINE_DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
 DONE = b"data: [DONE]\n\n"
 COMPATIBILITY = Compatibility(PROTOCOL_VERSION, MODEL, "geometry", "settings", "weights")
+POSTS = (
+    *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
+    *("/v1/messages/count_tokens", "/tokenize", "/detokenize"),
+)
+REPORTS = {"prefixes": "reported", "cache_tokens": 1 << 20}  # for the descriptor of a worker with a feed
 # By transfer id, across the workers of this process: None once the KV is there, or why it never will be.
 TRANSFERS = defaultdict(asyncio.Future)
 
@@ -45,6 +51,11 @@ def descriptor(role, **changes):
         "vocab_size": 1000,
     }
     return Descriptor(role, **fields | changes)
+
+
+def rendered(text, adapter="", salt=""):
+    """The `Prompt` that a fake worker gives for a text: each of its bytes is a token."""
+    return prefixes.of_tokens(prefixes.root(SECRET, adapter, salt), list(text.encode()))
 
 
 def settle(transfer_id, failure=None):
@@ -175,13 +186,21 @@ class FakeWorker:
         self.control_hangs = False  # the descriptor and the release
         self.frozen = False
         self.proceed = threading.Event()
+        # Its feed reports these whenever they change, by data-parallel rank.
+        self.holds = defaultdict(frozenset)
+        self.free = defaultdict(lambda: self.descriptor.cache_tokens)
+        self.feeds = []  # the responses that routers have opened
+        self.feed_down = False
+        self.renders = []  # the bodies whose prompts it was asked for
 
     async def start(self, host="127.0.0.1", port=0):
         app = web.Application(client_max_size=2**26)
-        app.router.add_post("/v1/completions", self._generate)
-        app.router.add_post("/v1/chat/completions", self._generate)
+        for path in POSTS:
+            app.router.add_post(path, self._generate)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get(DESCRIPTOR_PATH, self._describe)
+        app.router.add_get(routes.FEED_PATH, self._feed)
+        app.router.add_post(routes.PROMPT_PATH, self._render)
         app.router.add_route("*", TRANSFERS_PATH + "{id}", self._transfer)
         app.router.add_delete(EXPORTS_PATH + "{id}", self._discard)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
@@ -255,6 +274,33 @@ class FakeWorker:
         self.polls += 1
         await self._admit(request)
         return web.Response(status=503) if self.loading else _encoded(self.descriptor)
+
+    async def _feed(self, request):
+        await self._admit(request)
+        if self.feed_down:
+            return web.Response(status=503)
+        response, sent = web.StreamResponse(), {}
+        await response.prepare(request)
+        self.feeds.append(response)
+        while not self.feed_down:
+            for rank in range(len(self.descriptor.endpoints)):
+                holds, free = frozenset(self.holds[rank]), self.free[rank]
+                after, held, was_free = sent.get(rank, (None, frozenset(), None))
+                if (holds, free) != (held, was_free):
+                    sent[rank] = ((after or 0) + 1, holds, free)
+                    update = prefixes.Update(rank, sent[rank][0], free, after, holds - held, held - holds)
+                    await response.write(msgspec.json.encode(update) + b"\n")
+            await asyncio.sleep(0.01)
+        return response
+
+    async def _render(self, request):
+        body = await request.json()
+        await self._admit(request, lambda: self.renders.append(body))
+        text = body.get("prompt") or "".join(str(each["content"]) for each in body.get("messages", ()))
+        if not isinstance(text, str) or "image_url" in text:
+            return web.Response(status=422)
+        adapter = body.get("model") if body.get("model") in self.names[1:] else ""
+        return _encoded(rendered(text, adapter, body.get("cache_salt") or ""))
 
     async def _transfer(self, request):
         transfer_id = request.match_info["id"]

@@ -1,0 +1,116 @@
+"""Learns what placement needs of a request's prompt, in the cheapest way that can change the choice.
+
+Workers report digests of tokens, and only an engine can make those from text. Where none reports, or none
+answers, digests of the text stand in: the index then knows only what this router has sent.
+"""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterable
+
+import msgspec
+
+from kvbaton.protocol import prefixes
+from kvbaton.protocol.prefixes import STRIDE, TOKEN_BYTES, Prompt
+from kvbaton.protocol.routes import PROMPT_PATH
+from kvbaton.router.body import Fields, field
+from kvbaton.router.errors import WorkerError
+from kvbaton.router.legs import Request
+from kvbaton.router.member import Member
+from kvbaton.router.upstream import Upstream
+
+# A worker has so long to render a prompt, and a second more for each so many bytes.
+PATIENCE_SECONDS = 0.5
+_BYTES_A_SECOND = 500_000
+
+# The fields that become the prompt, in the order in which templates put them.
+_TEXTS = ("tools", "system", "instructions", "messages", "input", "prompt")
+_TOKEN_IDS = re.compile(rb"\[\s*\d")
+_INLINE_MEDIA = re.compile(rb'"data(?::|"\s*:\s*")[^" ]{256,}')
+_MEDIA_TOKENS = 512  # a guess at one picture's, which its bytes do not tell
+
+_decode_tokens = msgspec.json.Decoder(list[int]).decode
+_decode_prompt = msgspec.json.Decoder(Prompt).decode
+
+
+class Prompts:
+    def __init__(self, upstream: Upstream, secret: bytes) -> None:
+        self._upstream, self._secret = upstream, secret
+        self._turns = itertools.count()
+
+    async def of(self, request: Request, members: Iterable[Member], *, wanted: bool = False) -> Prompt:
+        """It never fails. Digests are `wanted` if they matter even where each role has a single rank."""
+        fields = request.fields
+        text = b"".join([fields[name] for name in _TEXTS if name in fields])
+        are_ids = _TOKEN_IDS.match(text) is not None
+        shown = _without_media(text)
+        tokens = text.count(b",") + 1 if are_ids else len(shown) // TOKEN_BYTES
+        if tokens <= STRIDE:
+            return Prompt(tokens)
+        has_choice, reporters = _survey(members)
+        if not (has_choice or wanted) or reporters is None:
+            return Prompt(tokens)
+        model = field(fields, "model")
+        named = [
+            each for each in reporters if each.descriptor and each.descriptor.compatibility.model == model
+        ]
+        prompt = None
+        # Any other name may be an adapter's or an alias, and only a worker knows which.
+        if are_ids and (named or not model or not reporters) and "truncate_prompt_tokens" not in fields:
+            prompt = self._of_ids(fields, text, "" if reporters else _name(model))
+        elif reporters and shown is text:
+            prompt = await self._ask(named or reporters, request)
+        return prompt or self._of_text(fields, shown, tokens, _name(model))
+
+    def _of_ids(self, fields: Fields, ids: bytes, adapter: str) -> Prompt | None:
+        try:
+            return prefixes.of_tokens(self._root(fields, adapter), _decode_tokens(ids))
+        except (ValueError, OverflowError):
+            return None
+
+    def _of_text(self, fields: Fields, text: bytes, tokens: int, model: str) -> Prompt:
+        digests = prefixes.numbers(prefixes.chain(self._root(fields, model), text))
+        return Prompt(tokens, digests, max(1, STRIDE * TOKEN_BYTES * tokens // len(text)), is_text=True)
+
+    def _root(self, fields: Fields, adapter: str) -> bytes:
+        return prefixes.root(self._secret, adapter, _name(field(fields, "cache_salt")))
+
+    async def _ask(self, reporters: list[Member], request: Request) -> Prompt | None:
+        """Prefill's servers come first, since decode's are busy with streams."""
+        reporters = [each for each in reporters if each.role == "prefill"] or reporters
+        url = f"{reporters[next(self._turns) % len(reporters)].listing.url}{PROMPT_PATH}?{request.path}"
+        body = msgspec.json.encode(request.fields)
+        try:
+            answer = await self._upstream.call(
+                "POST", url, body, PATIENCE_SECONDS + len(body) / _BYTES_A_SECOND
+            )
+            return _decode_prompt(answer.body) if answer.status == 200 else None
+        except (WorkerError, ValueError):
+            return None
+
+
+def _survey(members: Iterable[Member]) -> tuple[bool, list[Member] | None]:
+    """Whether a role has several ranks, and the sound workers that report. None if no worker caches."""
+    ranks, reporters, caches = {"prefill": 0, "decode": 0}, [], False
+    for member in members:
+        if (about := member.descriptor) and member.state == "ready":
+            ranks[about.role] += len(about.endpoints)
+            caches = caches or about.prefixes != "none"
+            if about.prefixes == "reported" and not member.doubted:
+                reporters.append(member)
+    return max(ranks.values()) > 1, reporters if caches else None
+
+
+def _without_media(text: bytes) -> bytes:
+    """With a digest, about as long as its tokens, for each inline picture or sound. Else the same object."""
+
+    def stand_in(found: re.Match[bytes]) -> bytes:
+        return hashlib.sha256(found[0]).digest().ljust(_MEDIA_TOKENS * TOKEN_BYTES)
+
+    shown, count = _INLINE_MEDIA.subn(stand_in, text)
+    return shown if count else text
+
+
+def _name(value: object) -> str:
+    return value if isinstance(value, str) else ""
