@@ -106,7 +106,7 @@ class Rig:
 
         async def look():
             names = [task.get_coro().__qualname__ for task in asyncio.all_tasks()]
-            ours = [name for name in names if name.startswith(("PrefillLeg.", "_cancel_on_disconnect"))]
+            ours = [name for name in names if name.startswith(("PrefillLeg.", "RequestResponseCycle."))]
             return [*ours, *self.router.fleet._upstream.calls._open]
 
         return self.run(look())
