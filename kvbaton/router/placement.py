@@ -17,9 +17,11 @@ Rank = tuple[str, int]  # a worker's id, and one of its data-parallel ranks
 
 # A token that is computed again delays its own request, and also those that queue behind it and those whose
 # prefixes it evicts. So a request waits behind this many tokens to save one. See benchmarks/policies.py.
-RECOMPUTE_WEIGHT = 8
+RECOMPUTE_WEIGHT = 32
+# Beyond this many tokens before its first, a wait weighs as much as computing again. That trims the tail.
+LONG_WAIT = 100_000
 # A rank's cache counts for nothing once it has this many requests more than twice the least loaded rank's.
-LOAD_SLACK = 4
+LOAD_SLACK = 8
 # The placements, for each rank, after which an idle one is given a request that would otherwise share a rank.
 PATIENCE = 16
 
@@ -142,7 +144,8 @@ def _pair(prefills: list[Worker], decodes: list[Worker], suspects: Sequence[str]
 
 
 def _prefill_score(rank: Worker, lacks: int) -> int:
-    return rank.backlog + RECOMPUTE_WEIGHT * lacks
+    ahead = rank.backlog + lacks
+    return rank.backlog + RECOMPUTE_WEIGHT * (lacks + ahead - LONG_WAIT if ahead > LONG_WAIT else lacks)
 
 
 def _decode_score(rank: Worker, lacks: int) -> int:

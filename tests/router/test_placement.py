@@ -81,9 +81,9 @@ def test_prefill_waits_for_a_cached_prefix_only_as_long_as_that_is_worth():
     def chosen(held, backlog):
         return prefill_of(rank("warm", held=held, inflight=1, backlog=backlog), rank("idle"))
 
-    assert chosen(held=9_000, backlog=20_000) == "warm"
+    assert chosen(held=9_000, backlog=90_000) == "warm"
     assert chosen(held=500, backlog=20_000) == "idle"
-    assert chosen(held=9_000, backlog=2_000_000) == "idle"
+    assert chosen(held=9_000, backlog=150_000) == "idle"
 
 
 def test_prefill_counts_tokens_and_not_requests():
