@@ -1,0 +1,109 @@
+import gzip
+
+import pytest
+
+from kvbaton.capacity.trace import Arrival, read
+from kvbaton.errors import KvbatonError
+
+AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
+2024-03-12 23:59:58.5000000,374,44
+2024-03-12 23:59:59.7500000,4808,0
+2024-03-13 00:00:01.0000000,91,16
+"""
+MOONCAKE = """{"timestamp": 1000, "input_length": 1100, "output_length": 5, "hash_ids": [0, 1, 2]}
+{"timestamp": 3500, "input_length": 1024, "output_length": 7, "hash_ids": [0, 3]}
+"""
+EXPECTED = {
+    AZURE: [Arrival(0, 374, 44), Arrival(1.25, 4808, 0), Arrival(2.5, 91, 16)],
+    MOONCAKE: [Arrival(0, 1100, 5, (0, 1)), Arrival(2.5, 1024, 7, (0, 3))],
+}
+
+
+@pytest.fixture
+def arrivals(tmp_path):
+    def of(content):
+        path = tmp_path / "trace"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read(path).arrivals
+
+    return of
+
+
+@pytest.mark.parametrize("clean", EXPECTED, ids=["azure", "mooncake"])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        str,
+        str.upper,
+        str.lower,
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace("\n", "\n\n"),
+        lambda text: ("Requêtes, café; été\n\n" + text).encode("cp1252"),
+    ],
+)
+def test_a_trace_reads_the_same_however_it_was_saved(arrivals, clean, saved):
+    assert arrivals(saved(clean)) == EXPECTED[clean]
+
+
+def dated(twelfth, thirteenth):
+    return AZURE.replace("2024-03-12", twelfth).replace("2024-03-13", thirteenth)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        AZURE.replace(",", ";").replace(".", ",").replace("4808", "4.808") + ";;\n",
+        AZURE.replace(",", "\t").replace("374", "3.74E+02").replace("44", "44.0"),
+        AZURE.replace("4808", '"4,808"').replace("ContextTokens", " context_tokens"),
+        "".join(f"{n},{line},x\n" for n, line in enumerate(AZURE.splitlines())),
+        "\n".join(AZURE.splitlines()[i] for i in (0, 3, 1, 2)),
+        AZURE.replace("0000,", "0000+00:00,").replace("00:00:01.0000000+00:00", "01:00:01+01:00"),
+        dated("12/03/2024", "13/03/2024"),
+        dated("3/12/2024", "3/13/2024").replace(" 23:59:58.5000000", " 11:59:58.5 PM"),
+        dated("12.03.2024", "13.03.2024"),
+        dated("2024/03/12", "2024/03/13"),
+        dated("12 Mar 2024", "13 Mar 2024"),
+    ],
+)
+def test_a_table_reads_the_same_however_it_is_spelled(arrivals, text):
+    assert arrivals(text) == EXPECTED[AZURE]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (dated("01/03/2024", "02/03/2024"), "line 4 has '02/03/2024.*day or month first"),
+        (dated("03/14/2024", "15/03/2024"), "line 4 has the day first and line 3 the month"),
+        (AZURE.replace("01.0000000", "01Z"), "line 4 has a time zone and line 2 has none"),
+        (AZURE.replace("2024-03-13 00:00:01.0000000", "45364"), "line 4 has '45364' for its time"),
+        (AZURE.replace("2024-03-13 00:00:01.0000000", "00:00:01"), "line 4 has '00:00:01' for its time"),
+        (AZURE.replace("2024-03-13 00:00:01.0000000", "59:58.5"), "line 4 has '59:58.5' for its time"),
+        (AZURE.replace("4808", "4,808"), "line 3 has 4 cells"),
+        (AZURE.replace(",0\n", "\n"), "line 3 has 2 cells"),
+        (AZURE.replace("374", "37.4"), "line 2 has '37.4' for ContextTokens"),
+        (AZURE.replace("374", "0.374"), "line 2 has '0.374' for ContextTokens"),
+        (AZURE.replace("374", "374.000"), "line 2 has '374.000', whose zeros may be decimals"),
+        (AZURE.replace("374", "0"), "line 2 has '0' for ContextTokens: give a whole number, 1 or more"),
+        (AZURE.replace("16", "inf"), "line 4 has 'inf' for GeneratedTokens"),
+        (AZURE.replace("Tokens\n", "Tokens,timestamp\n"), "line 1 has two columns named TIMESTAMP"),
+        (AZURE.replace("ContextTokens", "Input"), "neither Mooncake's JSON lines nor a header"),
+        (AZURE.splitlines()[0], "has no requests"),
+        (MOONCAKE[:-20], "line 2 is not one request"),
+        (MOONCAKE.replace('"output_length": 7, ', ""), "line 2 .*missing required field `output_length`"),
+        (MOONCAKE.replace("1024", "32"), "line 2 has 2 hash_ids for 32 tokens"),
+        (MOONCAKE.replace("[0, 3]", "[3, 1]"), "line 2 has the hash id 1 after other blocks than line 1"),
+        (f"[\n{MOONCAKE}]", "line 1 begins a JSON array"),
+        (gzip.compress(AZURE.encode() * 9, mtime=0), "is not text"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named_with_its_line(arrivals, content, message):
+    with pytest.raises(KvbatonError, match=message):
+        arrivals(content)
+
+
+def test_a_missing_file_is_one_line(tmp_path):
+    with pytest.raises(KvbatonError, match=r"absent: No such file"):
+        read(tmp_path / "absent")
