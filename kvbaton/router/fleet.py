@@ -12,6 +12,7 @@ from kvbaton.protocol.descriptor import Descriptor, Role, difference
 from kvbaton.protocol.prefixes import UNKNOWN, Prompt
 from kvbaton.protocol.routes import DESCRIPTOR_PATH, SECRET_VARIABLE
 from kvbaton.router.errors import LateError, NotListeningError, WorkerError
+from kvbaton.router.feed import Feeds
 from kvbaton.router.index import PrefixIndex
 from kvbaton.router.links import Links
 from kvbaton.router.load import Claim
@@ -36,12 +37,13 @@ _SILENT = "has gone silent"
 
 
 class Fleet:
-    def __init__(self, upstream: Upstream) -> None:
+    def __init__(self, upstream: Upstream, secret: bytes) -> None:
         self.members: dict[str, Member] = {}
         self.enrolled = False  # whether it has been told who its members are
         self.model_name = ""  # one that is served, or the last that was
         self.links = Links()
         self.index = PrefixIndex()
+        self._feeds = Feeds(self.index, secret)
         self._upstream = upstream
         upstream.on_break = self.doubt
         self._turns = itertools.count(1)
@@ -66,6 +68,7 @@ class Fleet:
             self.members[listing.id] = member
         for member in before.values():
             log.info("%s has left", member)
+            self._feeds.drop(member)
             if member.poll and not member.inflight:
                 member.poll.cancel()
         self._name_model()
@@ -167,14 +170,15 @@ class Fleet:
     @asynccontextmanager
     async def polling(self) -> AsyncIterator[None]:
         """Members may be enrolled within this block, and their polls end with it."""
-        watch = asyncio.create_task(self._watch())
-        try:
-            yield
-        finally:
-            tasks = (watch, *self._polls, *self._checks)
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        async with self._feeds:
+            watch = asyncio.create_task(self._watch())
+            try:
+                yield
+            finally:
+                tasks = (watch, *self._polls, *self._checks)
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
 
     async def refresh(self, member: Member) -> None:
         try:
@@ -229,6 +233,8 @@ class Fleet:
     def _accept(self, member: Member, descriptor: Descriptor) -> None:
         was, before = member.health, member.descriptor
         member.answered(descriptor)
+        if self.members.get(member.id) is member:
+            self._feeds.follow(member)
         if was == "ready" and before == descriptor:
             return
         restarted = before is not None and before.boot_id != descriptor.boot_id

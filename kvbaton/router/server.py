@@ -46,7 +46,7 @@ class Router:
 async def _dispatching(config: RouterConfig) -> AsyncIterator[Dispatcher]:
     """All that lies behind the ports. It follows its workers for the length of the block."""
     upstream = Upstream(config.secret)
-    fleet = Fleet(upstream)
+    fleet = Fleet(upstream, config.secret)
     handovers = Handovers(fleet, upstream, codecs_of(config.codec)[-1])
     gate = Gate(lambda: fleet.members.values(), config.max_queue)
     splits = config.split != "never"
