@@ -130,7 +130,10 @@ def doze_while_waiting() -> Callable[[], None]:
 
 def prepare_server(state: Any) -> None:
     """`state` is that of vLLM's HTTP application, once it serves."""
+    from kvbaton.engine import logs
+
     config = state.vllm_config
+    logs.withhold_requests()
     _prefill_without_grammars(state.engine_client)
     _resume_answers(state)
     _frame_named_streams(state)

@@ -52,8 +52,8 @@ class NamedGeneration(Generation):
 
     async def read(self) -> bytes:
         chunk = b"" if self._part.done else await super().read()
-        if not chunk and self._part.refusal:
-            raise self._part.refusal
+        if not chunk and self._part.error:
+            raise ApiError(self._part.error[0], f"{self._cause('interruption')}.")
         return chunk
 
     def error_event(self, status: int, message: str) -> bytes:

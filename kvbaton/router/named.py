@@ -9,7 +9,7 @@ import msgspec
 from kvbaton.protocol.resume import ENDING
 from kvbaton.router import events, part, rewrite
 from kvbaton.router.body import field, raw, split_object
-from kvbaton.router.errors import MESSAGES_PATH, ApiError, error_code, error_json
+from kvbaton.router.errors import MESSAGES_PATH, error_code, error_json
 
 # The events that bring in new ids, and the member that has them.
 _INTRODUCTIONS = {b"response.created": "response", b"response.output_item.added": "item"}
@@ -17,7 +17,7 @@ _OPENING_TIME = "created_at"
 
 
 class Part(part.Part):
-    refusal: ApiError | None = None  # an engine's 4xx in mid-stream
+    """With an `error` and no `cut`, an engine has refused the request in mid-stream."""
 
     def whole(self, body: bytes) -> bytes:
         return body  # a worker makes a stream of a preemption, and an error of an abort
@@ -38,7 +38,7 @@ class Part(part.Part):
                 ready += event
             elif not self._is_cut_in(event):
                 payload = text.removeprefix(events.DATA)
-                self.refusal, self.done = ApiError(error_code(payload), rewrite.error_message(payload)), True
+                self.error, self.done = (error_code(payload), payload), True
         return ready
 
 

@@ -180,7 +180,7 @@ class Generation:
             self._scope.close()
             self._steps = b""
             await self._dispatch()
-        if self._identity:
+        if self._identity or self._relayed:
             self._check_goes_on()
 
     def _keep_steps(self) -> bool:
