@@ -270,18 +270,20 @@ def test_pipelined_requests_are_not_queued(rig, dial):
     assert len(rig.decode.calls) == 1
 
 
-def test_answers_that_are_not_read_do_not_pile_up(rig, dial):
+def test_answers_that_are_not_read_do_not_pile_up_or_hold_a_place(rig, dial):
     sock = dial(rig)
-    held = far_end(rig, sock)
-    for _ in range(1000):
+    held, get = far_end(rig, sock), b"GET /metrics HTTP/1.1\r\n\r\n"
+    while not on_loop(rig, held.transport.get_write_buffer_size):
         last = held.cycle
-        sock.sendall(b"GET /metrics HTTP/1.1\r\n\r\n")
-        rig.http.get("/health")
-        if held._deaf:
-            break
+        sock.sendall(get)
         eventually(lambda last=last: held.cycle is not last and held.cycle.response_complete)
-    assert held._deaf
-    assert on_loop(rig, held.transport.get_write_buffer_size) < 2**16
+    last = held.cycle
+    sock.sendall(get)
+    wait(rig, 0)
+    assert held.cycle is last
+    assert held in held.server_state.waiting
+    while sock.recv(MIB):
+        pass
 
 
 class Flood:

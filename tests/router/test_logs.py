@@ -89,8 +89,8 @@ def test_a_traceback_has_its_frames_and_types_and_no_message(rig, log, monkeypat
         await asyncio.wait([task])
 
     monkeypatch.setattr(legs, "prefill_leg", stumble)
-    monkeypatch.setattr("kvbaton.router.routes.list_models", stumble)
-    assert rig.post(json.dumps(REQUEST)).status_code == rig.http.get("/v1/models").status_code == 500
+    monkeypatch.setattr("kvbaton.router.routes.generate_latest", stumble)
+    assert rig.post(json.dumps(REQUEST)).status_code == rig.http.get("/metrics").status_code == 500
     rig.run(leave_to_the_loop())
     gc.collect()
     for said in ("inside the router", "in ASGI application", "in callback", "never retrieved"):
