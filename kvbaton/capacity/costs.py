@@ -47,7 +47,8 @@ def token_gap(sequences: int, context: float) -> Work:
 
 def handed_over(prompt_tokens: int) -> Work:
     """A prompt alone on a pair. Prefill has it cached and decode does not, so the link sets the pace."""
-    return first_token(prompt_tokens, 1, prompt_tokens - 1)._replace(handover=1, travel=prompt_tokens - 1)
+    last = first_token(prompt_tokens, 1, prompt_tokens - 1)
+    return last._replace(step=2, handover=1, travel=prompt_tokens - 1)
 
 
 def fit(runs: Sequence[tuple[Work, float]]) -> Costs:

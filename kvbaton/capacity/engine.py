@@ -75,8 +75,14 @@ class Engine:
         self._order = itertools.count()
         self._stretch: _Stretch | None = None
 
+    @property
+    def room(self) -> int:
+        """Tokens of cache, once the loads that wait have theirs."""
+        return (self.cache.free - sum(map(self._size, self._loads))) * self._block
+
     def submit(self, job: Job) -> None:
         (self._loads if job.receives else self._waiting).append(job)
+        self._on_change()
         self._wake()
 
     def received(self, job: Job) -> None:

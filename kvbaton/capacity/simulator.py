@@ -106,7 +106,7 @@ class _Member:
         changes, cache.changes = cache.changes, {}
         index.removed(rank, [block for block, there in changes.items() if not there])
         index.stored(rank, [block for block, there in changes.items() if there])
-        self.load.reported(cache.free * self._router.block_tokens)
+        self.load.reported(self.engine.room)
 
 
 class _Router:
@@ -181,7 +181,8 @@ class _Router:
             moments[moment] = clock.now
             if len(moments) == 2:
                 served.travelled = load.tokens - 1 - load.cached
-                sent = max(moments["room"], source.link_free) + source.costs.travel * served.travelled
+                began = max(moments["room"] + source.costs.step, source.link_free)
+                sent = began + source.costs.travel * served.travelled
                 source.link_free = max(sent, clock.now)
                 clock.at(source.link_free + source.costs.handover, commit)
 

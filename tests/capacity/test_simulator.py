@@ -39,7 +39,7 @@ def test_only_what_decode_lacks_travels_and_the_link_runs_beside_prefill():
     arrivals = [request(at, 8010) for at in (0, 10, 20)]
     cold, warm, held = served(arrivals, 1, 2, policy=lambda ranks: Pair(ranks[0], ranks[next(decodes)]))
     assert [each.travelled for each in (cold, warm, held)] == [8009, 8009, 9]
-    rest = handed_over(8010)._replace(request=0, travel=0)
+    rest = handed_over(8010)._replace(request=0, step=1, travel=0)
     assert cold.first_token == pytest.approx(seconds(COSTS, first_token(8010, 8192)) + seconds(COSTS, rest))
     assert warm.first_token == pytest.approx(seconds(COSTS, handed_over(8010)))
     assert held.first_token < warm.first_token / 3
