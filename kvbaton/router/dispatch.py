@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
 from kvbaton.protocol import resume
+from kvbaton.protocol.prefixes import UNKNOWN, Prompt
 from kvbaton.router import faults, headers, legs, rewrite
 from kvbaton.router.admission import Gate
 from kvbaton.router.body import field as field_of
@@ -21,6 +22,7 @@ from kvbaton.router.meter import Meter
 from kvbaton.router.metrics import Metrics, Reason
 from kvbaton.router.placement import Pair, Worker, place_linked, place_pair, place_whole
 from kvbaton.router.prefill_leg import PrefillLeg
+from kvbaton.router.prompts import Prompts
 from kvbaton.router.speeds import Plan
 from kvbaton.router.toll import Toll
 from kvbaton.router.upstream import Answer, Upstream
@@ -47,6 +49,7 @@ class _Attempts:
     """One request, what it holds now, and what has failed it so far."""
 
     request: legs.Request
+    prompt: Prompt
     scope: ExitStack
     began: Worker | None  # made the tokens that the request goes on from
     toll: Toll
@@ -84,6 +87,7 @@ class Dispatcher:
     gate: Gate
     splits: bool
     meter: Meter
+    prompts: Prompts
 
     def can_serve(self, began: Worker | None = None) -> bool:
         return self._suffice(self._peers(began))
@@ -111,8 +115,9 @@ class Dispatcher:
         def serves_without(names: set[str]) -> bool:
             return self._suffice([worker for worker in self._peers(began) if worker.id not in names])
 
+        prompt = await self.prompts.of(request, self.fleet.members.values(), wanted=self.meter.chooses_route)
         toll = Toll(self.fleet, lost, serves_without)
-        attempts = _Attempts(request, scope, began, toll, list(avoid), warm)
+        attempts = _Attempts(request, prompt, scope, began, toll, list(avoid), warm)
         while (reply := await self._serve(attempts)).answer.status == 404:
             # An alias or an adapter is in no descriptor. While a model changes, the other one may have it.
             attempts.not_found += (attempts.model,)
@@ -277,8 +282,8 @@ class Dispatcher:
         said = " and ".join(f"{worker.id} {lacks[role]}" for role, worker in unable.items())
         return said and f" With their engines' settings, {said}."
 
-    def _peers(self, began: Worker | None) -> list[Worker]:
-        workers = self.fleet.snapshot()
+    def _peers(self, began: Worker | None, prompt: Prompt = UNKNOWN) -> list[Worker]:
+        workers = self.fleet.snapshot(prompt)
         if began is None:
             return workers
         weights = began.descriptor.compatibility.weights
@@ -286,7 +291,7 @@ class Dispatcher:
 
     def _candidates(self, attempts: _Attempts) -> list[Worker]:
         """The workers in rotation. Where they serve several models, those of the one that is asked for."""
-        workers = self._peers(attempts.began)
+        workers = self._peers(attempts.began, attempts.prompt)
         if attempts.not_found:
             workers = [worker for worker in workers if worker.model not in attempts.not_found]
         return self._of_model(attempts.request, workers)

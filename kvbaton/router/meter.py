@@ -135,7 +135,7 @@ class Meter:
         if not (self.chooses_route and pair.decode.descriptor.runs_whole):
             return
         tinies = self._tinies.setdefault(process(pair.decode), _Tinies())
-        if now >= tinies.due:
+        if now >= tinies.due and not self._fleet.is_deterministic():
             tinies.due = math.inf
             self._spawn(self._tiny(pair, tinies))
 

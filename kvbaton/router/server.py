@@ -19,6 +19,7 @@ from kvbaton.router.handover import Handovers
 from kvbaton.router.listener import Listener
 from kvbaton.router.meter import Meter
 from kvbaton.router.metrics import Metrics
+from kvbaton.router.prompts import Prompts
 from kvbaton.router.quarantine import Quarantine
 from kvbaton.router.routes import control_routes
 from kvbaton.router.upstream import Upstream
@@ -50,6 +51,7 @@ async def _dispatching(config: RouterConfig) -> AsyncIterator[Dispatcher]:
     handovers = Handovers(fleet, upstream, codecs_of(config.codec)[-1])
     gate = Gate(lambda: fleet.members.values(), config.max_queue)
     splits = config.split != "never"
+    prompts = Prompts(upstream, config.secret)
     meter = Meter(handovers, split=config.split == "auto", codec=config.codec == "auto")
     quarantine = Quarantine(handovers, splits=splits)
     async with upstream, fleet.polling(), quarantine.watching(), meter.measuring(), AsyncExitStack() as stack:
@@ -59,7 +61,7 @@ async def _dispatching(config: RouterConfig) -> AsyncIterator[Dispatcher]:
             await stack.enter_async_context(discovering(config.discovery, fleet))
         else:
             fleet.enrol(roster.of_urls(config.prefill, config.decode))
-        yield Dispatcher(fleet, upstream, handovers, Metrics(fleet, gate), gate, splits, meter)
+        yield Dispatcher(fleet, upstream, handovers, Metrics(fleet, gate), gate, splits, meter, prompts)
 
 
 @asynccontextmanager
