@@ -43,14 +43,11 @@ async def create_response(
     """In place of the method that answers `/v1/responses`. `write` is vLLM's way to make text of events."""
     entered = _rank.set(handler._get_data_parallel_rank(raw_request))
     try:
-        if (leg := await _leg(request, raw_request)) is None:
+        leg = await _leg(request, raw_request)
+        if leg or raw_request is None:
+            _keep_stateless(handler, request)
+        if leg is None:
             return await original(request, raw_request)
-        request.store = False  # the next request may go to any worker
-        built_in = next((tool.type for tool in request.tools if tool.type not in _CLIENT_TOOLS), None)
-        if built_in and handler.tool_server is not None:
-            # Each turn of vLLM's loop is a new prompt, under the first one's transfer parameters.
-            problem = f"kvbaton does not run built-in tools such as `{built_in}`: use a `function` tool."
-            raise VLLMValidationError(problem, parameter="tools")
         answer = await _answer(leg, handler, original(request, raw_request), write)
         return _Written(answer) if isinstance(answer, AsyncGenerator) else answer
     finally:
@@ -82,8 +79,19 @@ async def chat_for_message(original: Callable[..., Any], request: Any, raw_reque
     return answer
 
 
+def _keep_stateless(handler: Any, request: Any) -> None:
+    request.store = False  # the next request may go to any worker
+    built_in = next((tool.type for tool in request.tools if tool.type not in _CLIENT_TOOLS), None)
+    if built_in and handler.tool_server is not None:
+        # Each turn of vLLM's loop is a new prompt, under the first one's transfer parameters.
+        problem = f"kvbaton does not run built-in tools such as `{built_in}`: use a `function` tool."
+        raise VLLMValidationError(problem, parameter="tools")
+
+
 async def _leg(request: Any, raw_request: Any) -> resume.Leg | None:
-    asked = (await raw_request.json()).get(FIELD)  # a Messages request keeps no unknown fields
+    """`raw_request` is None from `prompts.py`, which only renders."""
+    # A Messages request keeps no unknown fields.
+    asked = None if raw_request is None else (await raw_request.json()).get(FIELD)
     return None if asked is None else resume.leg_of(asked, request)
 
 

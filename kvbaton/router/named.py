@@ -8,12 +8,13 @@ import msgspec
 
 from kvbaton.protocol.resume import ENDING
 from kvbaton.router import events, part, rewrite
-from kvbaton.router.body import field, raw, split_object
+from kvbaton.router.body import Fields, field, raw, split_object
 from kvbaton.router.errors import MESSAGES_PATH, error_code, error_json
 
 # The events that bring in new ids, and the member that has them.
 _INTRODUCTIONS = {b"response.created": "response", b"response.output_item.added": "item"}
 _OPENING_TIME = "created_at"
+_REPEATS = (b"response.in_progress", *rewrite.RESPONSE_ENDINGS)  # of the response, with that time
 
 
 class Part(part.Part):
@@ -48,12 +49,12 @@ class Transcript:
     def __init__(self) -> None:
         self.count = 0  # of events
         self._told: dict[int, list[bytes]] = {}  # the ids that an event brought in, by its number
-        self._created: msgspec.Raw | None = None
+        self._created: Fields = {}
         self.rewind()
 
     def rewind(self) -> None:
         """The next events are another engine's, from its first."""
-        self._seen = 0
+        self._seen, self._took_over = 0, bool(self.count)
         self._renamed: list[tuple[bytes, bytes]] = []
 
     def news(self, chunk: bytes) -> bytes:
@@ -70,15 +71,15 @@ class Transcript:
             ids = [bytes(subject[key]) for key in ("id", "call_id") if field(subject, key)]
             pairs = zip(ids, self._told.setdefault(number, ids), strict=False)
             self._renamed += [(own, told) for own, told in pairs if own != told]
-            self._created = self._created or subject.get(_OPENING_TIME)
+            if _OPENING_TIME in subject:
+                self._created = self._created or {_OPENING_TIME: subject[_OPENING_TIME]}
         if number < self.count:
             return b""
         self.count += 1
         for own, told in self._renamed:
             event = event.replace(own, told)
-        if self._renamed and self._created and name in rewrite.RESPONSE_ENDINGS:
-            created = {_OPENING_TIME: self._created}
-            return rewrite.named(event, lambda subject: subject | created)
+        if self._took_over and name in _REPEATS:
+            return rewrite.named(event, lambda subject: subject | self._created)
         return event
 
 
