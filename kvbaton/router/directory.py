@@ -78,7 +78,7 @@ class Directory:
 
     async def _ask_all(self) -> Survey:
         workers = sorted(self._fleet.snapshot(), key=lambda w: (w.model, w.descriptor.role != "decode"))
-        urls = {worker.id: worker.url for worker in workers}
+        urls = {worker.id: worker.url for worker in [w for w in workers if not w.doubted] or workers}
         calls = {name: asyncio.create_task(self._ask(url)) for name, url in urls.items()}
         pending = set(calls.values())
         while pending and not any(call.done() and call.result() for call in calls.values()):

@@ -69,7 +69,7 @@ def count_prompts(request: Request) -> int:
 def may_be_several(request: Request) -> bool:
     """A quick look: false only of a request with one choice of one prompt."""
     prompt = request.fields.get("prompt")
-    return "n" in request.fields or (prompt is not None and memoryview(prompt)[:1] == b"[")
+    return "n" in request.fields or (prompt is not None and memoryview(prompt)[0] == ord("["))
 
 
 def each_prompt(request: Request) -> Iterator[Request]:

@@ -21,7 +21,8 @@ def by_token(path, engine, cached):
         deltas = [("content_block_delta", {"delta": {"text": word}}) for word in WORDS]
         ending = [("message_delta", {"usage": usage(path, cached)}), ("message_stop", {})]
     else:
-        response, item = {"id": f"r{engine}", "created_at": 100 + engine, "metadata": ECHO}, {"id": f"i{engine}"}
+        response = {"id": f"r{engine}", "created_at": 100 + engine, "metadata": ECHO}
+        item = {"id": f"i{engine}"}
         opening = [
             ("response.created", {"response": response}),
             ("response.output_item.added", {"item": item}),

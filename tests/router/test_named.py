@@ -97,14 +97,12 @@ def test_a_stream_that_cannot_go_on_makes_the_official_client_raise(rig, path, s
     assert rig.counts("requests") == {"failed": 1}
 
     rig.decode.script = [fake.stream(*framed(path, 0, 0)[:3], failure(400, cause)(b""))]
-    with (
-        anthropic.Anthropic(
-            base_url=rig.url, api_key="-", http_client=anthropic.DefaultHttpxClient(verify=False)
-        ) as client,
-        pytest.raises((openai.APIError, anthropic.APIError), match=cause),
-    ):
-        create = rig.client.responses.create if path == RESPONSES else client.messages.create
-        list(create(model="m", stream=True, **{} if path == RESPONSES else {"messages": [], "max_tokens": 1}))
+    asked = {"input": ""} if path == RESPONSES else {"messages": [], "max_tokens": 1}
+    http = anthropic.DefaultHttpxClient(verify=False)
+    with anthropic.Anthropic(base_url=rig.url, api_key="-", http_client=http) as client:
+        route = rig.client.responses if path == RESPONSES else client.messages
+        with pytest.raises((openai.APIError, anthropic.APIError), match=cause):
+            list(route.create(model="m", stream=True, **asked))
 
 
 @PATHS
