@@ -10,17 +10,17 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
 from kvbaton.protocol import resume
-from kvbaton.protocol.prefixes import UNKNOWN, Prompt
+from kvbaton.protocol.prefixes import Prompt
 from kvbaton.router import faults, headers, legs, rewrite
 from kvbaton.router.admission import Gate
-from kvbaton.router.body import field as field_of
+from kvbaton.router.choices import Choices
 from kvbaton.router.errors import ApiError, WorkerError
 from kvbaton.router.faults import AttemptError, LegRefusedError
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.handover import Handovers
 from kvbaton.router.meter import Meter
 from kvbaton.router.metrics import Metrics, Reason
-from kvbaton.router.placement import Pair, Worker, place_linked, place_pair, place_whole
+from kvbaton.router.placement import Pair, Worker
 from kvbaton.router.prefill_leg import PrefillLeg
 from kvbaton.router.prompts import Prompts
 from kvbaton.router.speeds import Plan
@@ -57,8 +57,6 @@ class _Attempts:
     warm: Worker | None = None  # a prefill worker whose prefix cache has the prompt
     cause: str | None = None
     busy: bool = False  # whether that cause is a full queue
-    model: str = ""  # the served name of the workers that were tried last
-    not_found: tuple[str, ...] = ()  # served names whose workers answered 404
 
 
 @dataclass(slots=True)
@@ -85,16 +83,20 @@ class Dispatcher:
     handovers: Handovers
     metrics: Metrics
     gate: Gate
-    splits: bool
+    choices: Choices
     meter: Meter
     prompts: Prompts
 
     def can_serve(self, began: Worker | None = None) -> bool:
-        return self._suffice(self._peers(began))
+        return self.choices.can_serve(began)
+
+    @property
+    def splits(self) -> bool:
+        return self.choices.splits
 
     def runs_whole(self, request: legs.Request) -> bool:
         """Whether some ready worker may run this request by itself."""
-        return self._place_whole(self._of_model(request, self._peers(None))) is not None
+        return self.choices.whole(self.choices.candidates(request.fields)) is not None
 
     async def dispatch(
         self,
@@ -111,19 +113,15 @@ class Dispatcher:
         with that worker's weights. A `warm` prefill worker has computed the prompt before, and comes first.
         Those that were `lost` count toward what the request may kill.
         """
-
-        def serves_without(names: set[str]) -> bool:
-            return self._suffice([worker for worker in self._peers(began) if worker.id not in names])
-
         prompt = await self.prompts.of(request, self.fleet.members.values(), wanted=self.meter.chooses_route)
-        toll = Toll(self.fleet, lost, serves_without)
+        toll = Toll(self.fleet, lost, lambda names: self.choices.can_serve(began, without=names))
         attempts = _Attempts(request, prompt, scope, began, toll, list(avoid), warm)
-        while (reply := await self._serve(attempts)).answer.status == 404:
-            # An alias or an adapter is in no descriptor. While a model changes, the other one may have it.
-            attempts.not_found += (attempts.model,)
-            if not self._suffice(self._candidates(attempts)):
-                break
+        reply = await self._serve(attempts)
+        if reply.answer.status == 404:
+            # An alias or an adapter is in no descriptor, and other workers may have it.
             scope.close()
+            if await self.choices.directory.find(request.fields):
+                reply = await self._serve(attempts)
         return reply
 
     async def _serve(self, attempts: _Attempts) -> Reply:
@@ -135,7 +133,7 @@ class Dispatcher:
                 raise ApiError(
                     400,
                     f"One hand-over cannot serve this request's `{name}`, and a deterministic deployment "
-                    "runs none whole. Send one prompt and one choice at a time, without prompt logprobs.",
+                    "runs none whole. Leave it out.",
                 )
             return await self._whole(attempts, f"one hand-over cannot serve its `{name}`", "unsplittable")
         tally = _Tally()
@@ -144,13 +142,12 @@ class Dispatcher:
                 if not await self._admits(attempts, tally, pair.prefill, pair.decode):
                     continue
             except ApiError:
-                if self._place_whole(self._candidates(attempts)) is None:
+                if self._place_whole(attempts) is None:
                     raise
                 return await self._whole(attempts, _TOO_RISKY, "failed")
             staked = attempts.toll.stakes_the_fleet(pair.prefill, pair.decode)
-            if staked and self._place_whole(self._candidates(attempts)):
+            if staked and self._place_whole(attempts):
                 return await self._whole(attempts, _TOO_RISKY, "failed")
-            attempts.model = pair.decode.model
             plan, began = self._plan(attempts, pair), self.meter.clock()
             if not plan.splits:
                 return await self._whole_as_planned(attempts, pair, plan, began)
@@ -171,9 +168,7 @@ class Dispatcher:
                 return Reply(handover.decode, handover.worker, handover.prefill)
         if attempts.cause:
             return await self._whole(attempts, attempts.cause, "failed")
-        cut = place_pair(self._candidates(attempts))
-        why = f"{cut.decode.id} cannot reach {cut.prefill.id}" if cut else self.fleet.why_no_pair()
-        return await self._whole(attempts, why, "no_pair")
+        return await self._whole(attempts, self.choices.why_no_pair(self._candidates(attempts)), "no_pair")
 
     def _plan(self, attempts: _Attempts, pair: Pair) -> Plan:
         meter, request = self.meter, attempts.request
@@ -183,7 +178,7 @@ class Dispatcher:
             return meter.plan_split(pair, "retry")
         if request.name_export and pair.prefill.descriptor.exporter:  # prefill computes it either way
             return meter.plan_split(pair, "export")
-        alone = self._place_whole(self._candidates(attempts), attempts.suspects)
+        alone = self._place_whole(attempts)
         if alone is None or alone.descriptor.role != "decode":
             return meter.plan_split(pair, "cannot_prefill")
         return meter.plan(pair, alone, request)
@@ -201,24 +196,12 @@ class Dispatcher:
         tally.gone += tuple(worker.id for worker in chosen if not self.fleet.in_rotation(worker))
         return False
 
-    def _place_pair(self, attempts: _Attempts) -> Pair | None:
-        workers, links, warm = self._candidates(attempts), self.fleet.links, attempts.warm
-        pair = place_pair(workers, attempts.suspects, self.meter.speeds.link)
-        if pair and links and links.is_cut(pair):
-            # With no other way to serve the request, the link may as well be tried.
-            last_resort = None if self._place_whole(workers) else pair
-            pair = place_linked(workers, attempts.suspects, links.is_cut) or last_resort
-        if pair and warm and warm.id not in attempts.suspects and self.fleet.is_trusted(warm):
-            again = place_pair([warm, pair.decode])
-            return again if again and not links.is_cut(again) else pair
-        return pair
-
     async def _refused(self, attempts: _Attempts, refusal: LegRefusedError) -> Reply:
         """A 400 describes the body that was sent, and a leg is not the client's body. So ask about that."""
         answer = refusal.answer
         if answer.stream:
             return Reply(answer, refusal.worker)
-        if answer.status != 400 or self._place_whole(self._candidates(attempts)) is None:
+        if answer.status != 400 or self._place_whole(attempts) is None:
             return Reply(replace(answer, body=rewrite.refusal(answer.status, answer.body)), refusal.worker)
         attempts.scope.close()
         why = f"{refusal.worker.id} refused its leg"
@@ -229,14 +212,14 @@ class Dispatcher:
 
     async def _whole(self, attempts: _Attempts, why: str, reason: str) -> Reply:
         tally, tried, error_reply = _Tally(), False, None
-        while worker := self._place_whole(self._candidates(attempts), attempts.suspects):
+        while worker := self._place_whole(attempts):
             if not tally.allows(worker):
                 break
             if not await self._admits(attempts, tally, worker):
                 continue
             if not tried and reason in _FALLBACKS:
                 self._count_fallback(_FALLBACKS[reason], why)
-            attempts.model, tried = worker.model, True
+            tried = True
             claim = self.fleet.claim(worker, attempts.scope, computes=True)
             try:
                 answer = await self._ask_whole(worker, attempts.request, attempts)
@@ -256,7 +239,8 @@ class Dispatcher:
             return error_reply  # what one vLLM says to this very request
         if tried:
             raise ApiError(502, f"The request ran whole because {why}, and then {attempts.cause}.")
-        message = f"No ready worker can run this request whole, and {why}.{self._unable(attempts)}"
+        unable = self.choices.why_not_whole(self._candidates(attempts))
+        message = f"No ready worker can run this request whole, and {why}.{unable}"
         raise ApiError(502 if attempts.cause and not attempts.busy else 503, message)
 
     async def _ask_whole(self, worker: Worker, request: legs.Request, attempts: _Attempts) -> Answer:
@@ -273,43 +257,15 @@ class Dispatcher:
         fields = {name: value for name, value in request.fields.items() if name != resume.FIELD}
         return await self._ask_whole(worker, replace(request, fields=fields), attempts)
 
-    def _unable(self, attempts: _Attempts) -> str:
-        """A sentence on the ready workers that cannot run a request whole, if there are any."""
-        if self.fleet.is_deterministic():
-            return " Deterministic workers serve only by hand-over, since running whole gives other numbers."
-        lacks = {"decode": "cannot prefill", "prefill": "cannot decode"}
-        unable = {w.descriptor.role: w for w in self._candidates(attempts) if not w.descriptor.runs_whole}
-        said = " and ".join(f"{worker.id} {lacks[role]}" for role, worker in unable.items())
-        return said and f" With their engines' settings, {said}."
-
-    def _peers(self, began: Worker | None, prompt: Prompt = UNKNOWN) -> list[Worker]:
-        workers = self.fleet.snapshot(prompt)
-        if began is None:
-            return workers
-        weights = began.descriptor.compatibility.weights
-        return [w for w in workers if (w.model, w.descriptor.compatibility.weights) == (began.model, weights)]
-
     def _candidates(self, attempts: _Attempts) -> list[Worker]:
-        """The workers in rotation. Where they serve several models, those of the one that is asked for."""
-        workers = self._peers(attempts.began, attempts.prompt)
-        if attempts.not_found:
-            workers = [worker for worker in workers if worker.model not in attempts.not_found]
-        return self._of_model(attempts.request, workers)
+        return self.choices.candidates(attempts.request.fields, attempts.prompt, attempts.began)
 
-    def _of_model(self, request: legs.Request, workers: list[Worker]) -> list[Worker]:
-        name = field_of(request.fields, "model")
-        named = [worker for worker in workers if worker.model == name]
-        return named if 0 < len(named) < len(workers) and self._suffice(named) else workers
+    def _place_pair(self, attempts: _Attempts) -> Pair | None:
+        workers = self._candidates(attempts)
+        return self.choices.pair(workers, attempts.suspects, self.meter.speeds.link, attempts.warm)
 
-    def _suffice(self, workers: list[Worker]) -> bool:
-        return (self.splits and place_pair(workers) is not None) or self._place_whole(workers) is not None
-
-    def _place_whole(self, workers: list[Worker], suspects: Sequence[str] = ()) -> Worker | None:
-        if not self.splits:
-            workers = [worker for worker in workers if worker.descriptor.role == "decode"]
-        elif self.fleet.is_deterministic():
-            return None  # not even on a worker that was started without it
-        return place_whole(workers, suspects)
+    def _place_whole(self, attempts: _Attempts) -> Worker | None:
+        return self.choices.whole(self._candidates(attempts), attempts.suspects)
 
     def _failed(self, attempts: _Attempts, tally: _Tally, error: AttemptError, *had: Worker) -> None:
         if error.fate == "unreachable":

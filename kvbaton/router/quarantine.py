@@ -51,11 +51,19 @@ class Quarantine:
 
     async def _try(self, member: Member) -> None:
         pause, longest = _PAUSE_SECONDS
+        process = member.ranks()[:1]
+
+        def take_out(why: str) -> None:
+            # A process that has started since is not to blame, and one that is down is out already.
+            if any(map(self._fleet.in_rotation, process)) and self._has_stand_in(member):
+                member.failing = True
+                log.warning("%s %s, and leaves rotation", member, why)
+
         slow = f"has not passed a probe in {PATIENCE_SECONDS:g} s"
-        patience = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._take_out, member, slow)
+        patience = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, take_out, slow)
         try:
             while fault := await self._fault(member):
-                self._take_out(member, f"failed a probe: {fault}")
+                take_out(f"failed a probe: {fault}")
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, longest)
                 if not member.failing or self._fleet.members.get(member.id) is not member:
@@ -82,11 +90,6 @@ class Quarantine:
 
     def _has_stand_in(self, member: Member) -> bool:
         return any(other.role == member.role for other in self._kin(member))
-
-    def _take_out(self, member: Member, why: str) -> None:
-        if not member.failing and member.health == "ready" and self._has_stand_in(member):
-            member.failing = True
-            log.warning("%s %s, and leaves rotation", member, why)
 
     def _clear(self, member: Member, why: str) -> None:
         if member.failing:

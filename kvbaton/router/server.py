@@ -12,7 +12,9 @@ from kvbaton.protocol.transfer import codecs_of
 from kvbaton.router import roster
 from kvbaton.router.admission import Gate
 from kvbaton.router.app import front_door
+from kvbaton.router.choices import Choices
 from kvbaton.router.config import RouterConfig
+from kvbaton.router.directory import Directory
 from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.handover import Handovers
@@ -51,6 +53,7 @@ async def _dispatching(config: RouterConfig) -> AsyncIterator[Dispatcher]:
     handovers = Handovers(fleet, upstream, codecs_of(config.codec)[-1])
     gate = Gate(lambda: fleet.members.values(), config.max_queue)
     splits = config.split != "never"
+    choices = Choices(fleet, Directory(fleet, upstream), splits)
     prompts = Prompts(upstream, config.secret)
     meter = Meter(handovers, split=config.split == "auto", codec=config.codec == "auto")
     quarantine = Quarantine(handovers, splits=splits)
@@ -61,7 +64,7 @@ async def _dispatching(config: RouterConfig) -> AsyncIterator[Dispatcher]:
             await stack.enter_async_context(discovering(config.discovery, fleet))
         else:
             fleet.enrol(roster.of_urls(config.prefill, config.decode))
-        yield Dispatcher(fleet, upstream, handovers, Metrics(fleet, gate), gate, splits, meter, prompts)
+        yield Dispatcher(fleet, upstream, handovers, Metrics(fleet, gate), gate, choices, meter, prompts)
 
 
 @asynccontextmanager

@@ -184,13 +184,13 @@ def test_an_alias_is_served_by_every_model_that_has_it(rig, two_models):
 
 
 @pytest.mark.parametrize("name", ["unknown", ["next"]])
-def test_an_unknown_model_gets_an_engines_404_after_one_try_of_each(rig, two_models, name):
+def test_an_unknown_model_gets_an_engines_404_after_one_try(rig, two_models, name):
     response = rig.post(json.dumps({"prompt": "Hello", "model": name}))
     assert (response.status_code, response.json()) == (
         404,
         fake.error(404, f"The model `{name}` does not exist."),
     )
-    assert [len(worker.calls) for worker in two_models] == [1, 1, 1, 1]
+    assert sum(len(worker.calls) for worker in two_models) == 2
 
 
 def test_a_name_that_lives_on_as_an_alias_is_not_held_to_the_remains_of_its_workers(rig, two_models):
