@@ -15,6 +15,8 @@ DATA = b"data: "
 NAME = b"event: "
 DONE = b"data: [DONE]\n\n"
 ERROR = b'data: {"error"'  # a quote inside a JSON string is escaped, so generated text cannot match
+_CHUNK = b'data: {"id"'
+_NOTABLE = re.compile(rb'"(?:finish_reason":"|error"|prompt_tokens_details")')
 _MARKS = re.compile(re.escape(MARK) + rb"(.*)")  # nor can it hold a line break
 
 
@@ -22,15 +24,15 @@ class Splitter:
     """Regroups reads into whole events. It never decodes, so a read may end inside a character."""
 
     def __init__(self) -> None:
-        self._partial = b""
+        self.partial = b""
 
     def feed(self, data: bytes) -> bytes:
         """The events that this read completes, joined; empty if there are none."""
-        data = self._partial + data
+        data = self.partial + data
         if data.endswith(END):
-            self._partial = b""
+            self.partial = b""
             return data
-        events, end, self._partial = data.rpartition(END)
+        events, end, self.partial = data.rpartition(END)
         return events + end
 
 
@@ -44,6 +46,19 @@ def name_of(event: bytes) -> bytes:
 
 def payload_of(event: bytes) -> bytes:
     return event.partition(DATA)[2].removesuffix(END)
+
+
+def are_plain(data: bytes) -> bool:
+    """Whether a read that begins at an event is whole chunks of a completion, which end nothing.
+
+    Only their marks are the router's business. It must look at a finish, an error, cache hits and `DONE`.
+    """
+    return (
+        data.startswith(_CHUNK)
+        and data.endswith(END)
+        and not data.endswith(DONE)
+        and _NOTABLE.search(data) is None
+    )
 
 
 def unmarked(events: bytes) -> tuple[bytes, bytes | None]:

@@ -27,8 +27,11 @@ class Exchange:
     sent = False  # whether it ever had a connection
     connection: "Connection | None" = None  # until it is complete or has failed
     error: OSError | None = None
+    # While a read waits, this is offered what comes. True means taken, and the read waits on.
+    tap: Callable[[bytes], bool] | None = None
     _waiter: asyncio.Future[None] | None = None
     _unread = b""
+    _paused = False
 
     def __init__(self) -> None:
         self.headers: dict[bytes, bytes] = {}  # by names in lower case
@@ -56,7 +59,8 @@ class Exchange:
             self._waiter = self._loop.create_future()
             await self._waiter
         self._unread = b""
-        if len(data) > _UNREAD_BYTES and self.connection:
+        if self._paused and self.connection:
+            self._paused = False
             self.connection.transport.resume_reading()
         return data
 
@@ -72,8 +76,11 @@ class Exchange:
             self.end(ConnectionAbortedError())
 
     def feed(self, data: bytes) -> None:
+        if self._waiter and self.tap and self.tap(data):
+            return
         self._unread += data
         if len(self._unread) > _UNREAD_BYTES and self.connection:
+            self._paused = True
             self.connection.transport.pause_reading()
         self._wake()
 
@@ -102,6 +109,8 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, on_idle: Callable[["Connection"], None]) -> None:
         self._on_idle = on_idle
+        self._pieces: list[bytes] = []  # of the body, in the read that is being parsed
+        self.on_body = self._pieces.append  # for the parser
         self._parser = httptools.HttpResponseParser(self)
 
     def send(self, exchange: Exchange, head: bytes, body: bytes) -> None:
@@ -122,7 +131,9 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._drop()
-        if self.exchange and not self.exchange.status:
+        if self._pieces:
+            self._feed()
+        elif self.exchange and not self.exchange.status:
             self._head_bytes += len(data)
             if self._head_bytes > _HEAD_BYTES:
                 self._drop()
@@ -136,7 +147,15 @@ class Connection(asyncio.Protocol):
             else:
                 exchange.end(error if isinstance(error, OSError) else ConnectionResetError())
 
+    def _feed(self) -> None:
+        assert self.exchange
+        data = b"".join(self._pieces)
+        self._pieces.clear()
+        self.exchange.feed(data)
+
     def _drop(self) -> None:
+        if self._pieces:
+            self._feed()
         if self.exchange:
             self.exchange.end(NotHttpError())
         self.transport.abort()
@@ -157,12 +176,10 @@ class Connection(asyncio.Protocol):
         else:
             self.exchange.headers.clear()  # the real response follows
 
-    def on_body(self, data: bytes) -> None:
-        assert self.exchange
-        self.exchange.feed(data)
-
     def on_message_complete(self) -> None:
         assert self.exchange
+        if self._pieces:
+            self._feed()
         if self.exchange.status:
             self.exchange.end(None)
             # A refusal may come before all of the body has gone.

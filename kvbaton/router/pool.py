@@ -57,16 +57,12 @@ class Pool:
                 happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS,
                 socket_factory=self._new_socket,
             )
-            try:
-                _, connection = await asyncio.get_running_loop().create_connection(
-                    functools.partial(Connection, functools.partial(self._keep, origin)),
-                    sock=sock,
-                    ssl=_trust() if where.secure else None,
-                    server_hostname=where.host if where.secure else None,
-                )
-            except BaseException:
-                sock.close()
-                raise
+            _, connection = await asyncio.get_running_loop().create_connection(
+                functools.partial(Connection, functools.partial(self._keep, origin)),
+                sock=sock,
+                ssl=_trust() if where.secure else None,
+                server_hostname=where.host if where.secure else None,
+            )
         return connection
 
     def close(self) -> None:

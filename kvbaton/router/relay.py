@@ -13,10 +13,12 @@ from starlette.types import Receive, Scope, Send
 
 from kvbaton.router import answers, body, events
 from kvbaton.router.asgi import header_text, read_body, respond
+from kvbaton.router.connection import Connection
 from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.errors import ApiError
 from kvbaton.router.legs import Request
 from kvbaton.router.metrics import Metrics, Outcome
+from kvbaton.router.resume import Generation
 from kvbaton.router.upstream import Answer
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,8 @@ _FORWARDED_HEADERS = frozenset(
 class Relay:
     """One request."""
 
+    _connection: Connection
+
     def __init__(self, dispatcher: Dispatcher, metrics: Metrics, send: Send) -> None:
         self._dispatcher = dispatcher
         self._metrics = metrics
@@ -38,7 +42,7 @@ class Relay:
         self._outcome: Outcome | None = None
 
     async def run(self, scope: Scope, receive: Receive) -> None:
-        path = scope["path"]
+        path, self._connection = scope["path"], scope["connection"]
         try:
             fields = body.parse(await read_body(scope, receive))
             headers = {
@@ -46,7 +50,7 @@ class Relay:
                 for name, value in scope["headers"]
                 if name in _FORWARDED_HEADERS
             }
-            await self._serve(Request(path, fields, headers), receive)
+            await self._serve(Request(path, fields, headers))
         except ClientDisconnect:
             self._end("cancelled")
         except ApiError as error:
@@ -58,8 +62,12 @@ class Relay:
             log.exception("A request failed inside the router")
             await self._fail(ApiError(500, "The router failed; its log has the cause."), path)
 
-    async def _serve(self, request: Request, receive: Receive) -> None:
-        watcher = asyncio.create_task(_cancel_on_disconnect(receive, asyncio.current_task()))
+    async def _serve(self, request: Request) -> None:
+        connection, task = self._connection, asyncio.current_task()
+        if connection.lost:
+            raise ClientDisconnect
+        assert task
+        connection.on_lost = task.cancel
         try:
             # The seat outlasts retries, at each of which `scope` is closed.
             with ExitStack() as seat, ExitStack() as scope:
@@ -72,11 +80,11 @@ class Relay:
             self._end(_outcome(answer.code))
             await respond(self._send, answer.status, answer.headers, answer.body)
         except asyncio.CancelledError:
-            if watcher.done():
+            if connection.lost:
                 raise ClientDisconnect from None
             raise
         finally:
-            watcher.cancel()
+            connection.on_lost = None
 
     async def _stream(self, answer: Answer, generation: answers.Answering) -> None:
         send, chunk = self._send, answer.body
@@ -84,6 +92,8 @@ class Relay:
         self._streaming = generation
         if answer.code != 200:
             self._end("refused")
+        elif type(generation) is Generation:  # the others rewrite every event
+            generation.outlet = self._write
         while chunk:
             if events.ERROR in chunk:
                 self._break("an engine sent an error event")
@@ -97,6 +107,14 @@ class Relay:
                 raise
         self._end("served")
         await send({"type": "http.response.body"})
+
+    def _write(self, chunk: bytes) -> bool:
+        """What `send` does with a piece of a stream, for a caller that cannot await."""
+        connection = self._connection
+        if connection.lost:
+            return False
+        connection.transport.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+        return not connection.flow.write_paused
 
     async def _fail(self, error: ApiError, path: str) -> None:
         self._end("shed" if error.status == 429 else _outcome(error.status))
@@ -118,12 +136,6 @@ class Relay:
         if self._outcome is None:
             self._outcome = outcome
             self._metrics.request(outcome)
-
-
-async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[object] | None) -> None:
-    await receive()  # the body has been read, so this can only be the disconnect
-    if task:
-        task.cancel()
 
 
 def _outcome(code: int) -> Outcome:

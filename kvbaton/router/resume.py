@@ -24,7 +24,7 @@ from kvbaton.router.exports import Exports
 from kvbaton.router.faults import described
 from kvbaton.router.metrics import Cut, Recovery
 from kvbaton.router.placement import Worker
-from kvbaton.router.upstream import Answer
+from kvbaton.router.upstream import Answer, Outlet
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ class Generation:
     """`scope` holds the engine that is answering now. Raises ApiError when the answer cannot go on."""
 
     seats = 1  # that it needs at the gate
+    outlet: Outlet | None = None  # where events that need no attention may go, without `read` returning
     _reply: Reply
     _first: Reply  # of the engines that had the client's prompt alone
     _part: part.Part
@@ -101,7 +102,8 @@ class Generation:
                 chunk = self._reply.answer.body
             else:
                 assert self._reply.answer.stream
-                chunk = await self._reply.answer.stream.read()
+                as_sent = not (self._identity or self._part.held)
+                chunk = await self._reply.answer.stream.read(self.outlet if as_sent else None)
             if not self._relayed:
                 return chunk  # the rest of a refusal
             ready = await self._events(chunk)

@@ -36,30 +36,52 @@ _JSON, _EVENTS = b"application/json", b"text/event-stream"
 _RANK_HEADER = "x-data-parallel-rank"
 _RELAYED_HEADERS = frozenset({b"content-type", b"retry-after", b"x-request-id"})
 
+# Writes events to the client at once. Returns whether it can take more.
+Outlet = Callable[[bytes], bool]
+
 
 class Stream:
     """The events of one streamed answer."""
+
+    _outlet: Outlet
 
     def __init__(self, call: Call, marked: bool, broke: Callable[[], None]) -> None:
         self.marks: bytearray | None = None  # of the events read so far, from a worker that marks them
         self._marked = marked
         self._broke = broke
         self._call = call
-        self._read = call.read
         self._splitter = events.Splitter()
 
-    async def read(self) -> bytes:
-        """One or more whole events; empty once the stream has ended or broken."""
+    async def read(self, outlet: Outlet | None = None) -> bytes:
+        """One or more whole events; empty once the stream has ended or broken.
+
+        Until it returns, plain events go to the `outlet` as they arrive. Nearly all are plain, and to wake a
+        task for each would cost more than all else that is done with it.
+        """
+        call = self._call
+        if outlet and not self._splitter.partial:
+            self._outlet, call.tap = outlet, self._pass_on
         try:
-            while data := await self._read():
+            while data := await call.read():
+                call.tap = None  # this may end inside an event
                 if complete := self._splitter.feed(data):
                     # A comment is no sign of life: a server sends keep-alives while its engine is frozen.
                     if events.DATA in complete:
-                        self._call.heard = True
+                        call.heard = True
                     return self._unmarked(complete) if self._marked else complete
         except OSError:
             self._broke()  # the caller sees that `DONE` never came
+        finally:
+            call.tap = None
         return b""
+
+    def _pass_on(self, data: bytes) -> bool:
+        if not events.are_plain(data):
+            return False
+        self._call.heard = True
+        if not self._outlet(self._unmarked(data) if self._marked else data):
+            self._call.tap = None
+        return True
 
     def _unmarked(self, chunk: bytes) -> bytes:
         chunk, marks = events.unmarked(chunk)
