@@ -1,5 +1,7 @@
 """What the router knows of real engines' caches is what those engines then find in them."""
 
+import os
+import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -143,7 +145,7 @@ def test_each_data_parallel_rank_reports_its_own_and_a_feed_does_not_hold_up_a_s
         assert [hits(engine, body, **{"x-data-parallel-rank": rank}) for rank in "01"] == [0, 512]
         holds(view, body, [512, 512])
         prompt = view.prompt(body)
-        engine.process.terminate()
+        os.kill(engine.process.pid, signal.SIGTERM)
         until(lambda: engine.process.poll() is not None, "the engine to exit", 60)
         until(lambda: view.free() == [None, None], "the feed to be missed")
         assert view.held(prompt) == [0, 0]
