@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import msgspec
 
 from kvbaton.protocol import prefixes
-from kvbaton.protocol.prefixes import STRIDE, TOKEN_BYTES, Prompt
+from kvbaton.protocol.prefixes import STRIDE, STRIDE_BYTES, TOKEN_BYTES, Prompt
 from kvbaton.protocol.routes import PROMPT_PATH
 from kvbaton.router.body import Fields, field
 from kvbaton.router.errors import WorkerError
@@ -29,6 +29,7 @@ _TEXTS = ("tools", "system", "instructions", "messages", "input", "prompt")
 _TOKEN_IDS = re.compile(rb"\[\s*\d")
 _INLINE_MEDIA = re.compile(rb'"data(?::|"\s*:\s*")[^" ]{256,}')
 _MEDIA_TOKENS = 512  # a guess at one picture's, which its bytes do not tell
+_MISJUDGED = 4  # how many times too high an estimate from bytes may be
 
 _decode_tokens = msgspec.json.Decoder(list[int]).decode
 _decode_prompt = msgspec.json.Decoder(Prompt).decode
@@ -48,33 +49,29 @@ class Prompts:
         tokens = text.count(b",") + 1 if are_ids else len(shown) // TOKEN_BYTES
         if tokens <= STRIDE:
             return Prompt(tokens)
-        has_choice, reporters = _survey(members)
-        if not (has_choice or wanted) or reporters is None:
-            return Prompt(tokens)
-        model = field(fields, "model")
+        has_choice, longest, reporters = _survey(members)
+        # One that is sure to be refused or truncated should cost no time, and claim no more room than fits.
+        if not ((has_choice or wanted) and tokens <= longest * (1 if are_ids else _MISJUDGED)):
+            return Prompt(min(tokens, longest or tokens))
+        tokens = min(tokens, longest)
+        model = _name(fields, "model")
         named = [
             each for each in reporters if each.descriptor and each.descriptor.compatibility.model == model
         ]
         prompt = None
         # Any other name may be an adapter's or an alias, and only a worker knows which.
         if are_ids and (named or not model or not reporters) and "truncate_prompt_tokens" not in fields:
-            prompt = self._of_ids(fields, text, "" if reporters else _name(model))
+            prompt = self._of_ids(fields, text, "" if reporters else model)
         elif reporters and shown is text:
             prompt = await self._ask(named or reporters, request)
-        return prompt or self._of_text(fields, shown, tokens, _name(model))
+        return prompt or _of_text(shown, tokens, model, _name(fields, "cache_salt"))
 
     def _of_ids(self, fields: Fields, ids: bytes, adapter: str) -> Prompt | None:
+        root = prefixes.root(self._secret, adapter, _name(fields, "cache_salt"))
         try:
-            return prefixes.of_tokens(self._root(fields, adapter), _decode_tokens(ids))
+            return prefixes.of_tokens(root, _decode_tokens(ids))
         except (ValueError, OverflowError):
             return None
-
-    def _of_text(self, fields: Fields, text: bytes, tokens: int, model: str) -> Prompt:
-        digests = prefixes.numbers(prefixes.chain(self._root(fields, model), text))
-        return Prompt(tokens, digests, max(1, STRIDE * TOKEN_BYTES * tokens // len(text)), is_text=True)
-
-    def _root(self, fields: Fields, adapter: str) -> bytes:
-        return prefixes.root(self._secret, adapter, _name(field(fields, "cache_salt")))
 
     async def _ask(self, reporters: list[Member], request: Request) -> Prompt | None:
         """Prefill's servers come first, since decode's are busy with streams."""
@@ -90,16 +87,25 @@ class Prompts:
             return None
 
 
-def _survey(members: Iterable[Member]) -> tuple[bool, list[Member] | None]:
-    """Whether a role has several ranks, and the sound workers that report. None if no worker caches."""
-    ranks, reporters, caches = {"prefill": 0, "decode": 0}, [], False
+def _survey(members: Iterable[Member]) -> tuple[bool, int, list[Member]]:
+    """Whether a role has several ranks, the longest prompt that any may cache, and those fit to render it."""
+    ranks, longest, reporters = {"prefill": 0, "decode": 0}, 0, []
     for member in members:
         if (about := member.descriptor) and member.state == "ready":
             ranks[about.role] += len(about.endpoints)
-            caches = caches or about.prefixes != "none"
+            if about.max_model_len > longest and about.prefixes != "none":
+                longest = about.max_model_len
             if about.prefixes == "reported" and not member.doubted:
                 reporters.append(member)
-    return max(ranks.values()) > 1, reporters if caches else None
+    return max(ranks.values()) > 1, longest, reporters
+
+
+def _of_text(text: bytes, tokens: int, model: str, salt: str) -> Prompt:
+    """These digests never leave the process, so Python's own keyed hash will do. It is the quickest."""
+    digests, last = [], hash((model, salt))
+    for stop in range(STRIDE_BYTES, len(text) + 1, STRIDE_BYTES):
+        digests.append(last := hash((last, text[stop - STRIDE_BYTES : stop])))
+    return Prompt(tokens, digests, max(1, STRIDE_BYTES * tokens // len(text)), is_text=True)
 
 
 def _without_media(text: bytes) -> bytes:
@@ -112,5 +118,6 @@ def _without_media(text: bytes) -> bytes:
     return shown if count else text
 
 
-def _name(value: object) -> str:
+def _name(fields: Fields, name: str) -> str:
+    value = field(fields, name)
     return value if isinstance(value, str) else ""

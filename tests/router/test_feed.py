@@ -1,14 +1,18 @@
 """How the router follows workers' feeds and learns a request's prompt. tests/engine has the real ends."""
 
+import json
+from contextlib import closing
+
 import msgspec
 import pytest
 
-from kvbaton.protocol.prefixes import STRIDE, Update
+from kvbaton.protocol.prefixes import STRIDE, Prompt, Update
 from kvbaton.router import prompts
 from kvbaton.router.legs import CHAT_PATH
 from tests.following import Following
-from tests.router.fake_worker import MODEL, REPORTS, SECRET, FakeWorker, rendered
+from tests.router.fake_worker import MODEL, REPORTS, SECRET, FakeWorker, rendered, wait
 from tests.router.rig import eventually
+from tests.router.test_admission import queued
 
 TEXT = "baton " * 200
 PROMPT = rendered(TEXT)
@@ -152,3 +156,50 @@ def test_a_picture_goes_by_its_content_and_is_not_sent_to_be_rendered(view):
     assert view.held(showing("B"))[0] > 700
     assert view.held(showing("C")) == [0]
     assert not worker.renders
+
+
+@pytest.mark.parametrize("prompt", [TEXT * 60, IDS * 4], ids=["text", "ids"])
+def test_a_prompt_far_too_long_is_neither_hashed_nor_given_more_room_than_fits(view, prompt):
+    worker = add(view, **REPORTS)
+    assert view.prompt({"prompt": prompt}) == Prompt(worker.descriptor.max_model_len)
+    assert not worker.renders
+
+
+def served(rig, text, **fields):
+    headers = rig.post(json.dumps({"prompt": text, **fields})).headers
+    return headers["x-kvbaton-prefill"], headers["x-kvbaton-worker"], headers["x-kvbaton-placement"]
+
+
+def test_a_request_goes_to_the_workers_that_report_its_prefix(start):
+    prefills, decodes = ([FakeWorker(role, **REPORTS) for _ in range(3)] for role in ("prefill", "decode"))
+    prefills[2].holds[0], decodes[1].holds[0] = PROMPT.digests, PROMPT.digests
+    rig = start(prefills, decodes)
+    eventually(lambda: all(each.loads[0].reports for each in rig.router.fleet.members.values()))
+    assert {served(rig, [*IDS, turn]) for turn in range(4)} == {("prefill-2", "decode-1", "cache")}
+    assert served(rig, IDS, cache_salt="another")[2] == "load"
+
+
+def test_without_events_a_request_goes_where_its_text_went_before(start):
+    rig, texts = start(3, 3), [f"{number} {TEXT}" for number in range(3)]
+    firsts = [served(rig, text) for text in texts]
+    assert [len({each[part] for each in firsts}) for part in range(3)] == [3, 3, 1]
+    eventually(rig.idle)
+    again = [served(rig, text + "and so") for text in reversed(texts)]
+    assert again == [(prefill, decode, "cache") for prefill, decode, _ in reversed(firsts)]
+
+
+@pytest.mark.parametrize("relief", ["room", "lost feed"])
+def test_requests_wait_while_decode_reports_no_room(start, relief):
+    decode = FakeWorker("decode", **REPORTS)
+    decode.script, decode.free[0] = [wait], 0
+    rig = start(1, [decode], max_queue=1)
+    eventually(lambda: rig.router.fleet.members["decode-0"].loads[0].free == 0)
+    with closing(rig.begin()) as first:
+        eventually(lambda: decode.calls)
+        with closing(rig.begin()) as second:
+            eventually(lambda: queued(rig) == 1)
+            assert rig.post('{"prompt": "Hello"}').status_code == 429
+            decode.feed_down, decode.free[0] = (False, 10_000) if relief == "room" else (True, 0)
+            assert second.getresponse().status == 200
+        decode.proceed.set()
+        assert first.getresponse().status == 200
