@@ -3,6 +3,7 @@
 One process serves them all, on the server that vLLM uses, so the bytes and the writes are a real worker's.
 They answer kvbaton's router and `vllm-router` alike. Decode waits for prefill, and then writes one event for
 each of its streams at every step. Like an engine, it runs `seats` requests at once and queues the others.
+Each reports its cache as a worker does, and takes four bytes of text for a token.
 
     python -m benchmarks.mocks SETTINGS
 """
@@ -11,7 +12,7 @@ import asyncio
 import contextlib
 import socket
 import sys
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,15 +23,17 @@ from starlette.types import Receive, Scope, Send
 
 from benchmarks import servers
 from benchmarks.servers import HOST, MODEL
-from kvbaton.protocol import resume
-from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility, Descriptor, Role
-from kvbaton.protocol.routes import DESCRIPTOR_PATH
+from kvbaton.protocol import prefixes, resume
+from kvbaton.protocol.descriptor import HEADROOM_TOKENS, PROTOCOL_VERSION, Compatibility, Descriptor, Role
+from kvbaton.protocol.routes import DESCRIPTOR_PATH, FEED_PATH, PROMPT_PATH, TRANSFERS_PATH
+from kvbaton.protocol.transfer import Receipt
 
 PATH = "/v1/chat/completions"
 WORD = " baton"
 DONE = b"data: [DONE]\n\n"
 _HEAD = {"id": "chatcmpl-8f2b6c1d9e3a4b57", "object": "chat.completion.chunk", "created": 1790000000}
-_PROMPT_TOKENS = 1000
+_PROMPT_TOKENS, _SEAT_TOKENS = 1000, 2048
+_REPORT_SECONDS = 0.05
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -82,11 +85,50 @@ def completion(tokens: int, cached: int = 0) -> dict[str, Any]:
     return _HEAD | said | dict.fromkeys(rest)
 
 
+def _prompt(body: dict[str, Any]) -> prefixes.Prompt:
+    text = msgspec.json.encode(body["messages"])
+    digests = prefixes.numbers(prefixes.chain(b"", text))
+    return prefixes.Prompt(len(text) // prefixes.TOKEN_BYTES, digests, prefixes.STRIDE)
+
+
+class _Cache:
+    """One worker's, for one router to follow."""
+
+    def __init__(self, seats: int) -> None:
+        self.tokens, self.requests = seats * _SEAT_TOKENS, 0
+        self._held: OrderedDict[int, None] = OrderedDict()
+        self._changes: dict[int, bool] = {}  # whether each is held now
+
+    def store(self, body: dict[str, Any]) -> None:
+        for digest in reversed(_prompt(body).digests):
+            if digest not in self._held:
+                self._held[digest], self._changes[digest] = None, True
+            self._held.move_to_end(digest)
+        while len(self._held) * prefixes.STRIDE > self.tokens:
+            self._changes[self._held.popitem(last=False)[0]] = False
+
+    async def report(self, send: Send) -> None:
+        await _start(send, b"application/x-ndjson")
+        update, quiet = prefixes.Update(0, 0, self.tokens, None, list(self._held)), 0.0
+        while True:
+            self._changes, free, sequence = {}, update.free, update.sequence
+            await _write(send, msgspec.json.encode(update) + b"\n")
+            while not self._changes and free == self._free() and quiet < prefixes.HEARTBEAT_SECONDS:
+                await asyncio.sleep(_REPORT_SECONDS)
+                quiet += _REPORT_SECONDS
+            stored, removed = ([d for d, held in self._changes.items() if held is it] for it in (True, False))
+            update, quiet = prefixes.Update(0, sequence + 1, self._free(), sequence, stored, removed), 0.0
+
+    def _free(self) -> int:
+        return self.tokens - self.requests * (_PROMPT_TOKENS + HEADROOM_TOKENS)
+
+
 class _Engines:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._seats = {port: asyncio.Semaphore(settings.seats) for port in settings.decode}
         self._computed: dict[str, asyncio.Event] = defaultdict(asyncio.Event)  # by transfer id
+        self._caches = {port: _Cache(settings.seats) for port in (*settings.prefill, *settings.decode)}
         self._step = asyncio.Event()
 
     async def steps(self) -> None:
@@ -102,11 +144,20 @@ class _Engines:
         path, port = scope["path"], scope["server"][1]
         role: Role = "decode" if port in self._seats else "prefill"
         if path == PATH:
-            body = await _read(receive)
+            body, cache = await _read(receive), self._caches[port]
+            cache.store(body)
+            cache.requests += 1
             if role == "prefill":
                 await self._prefill(body, send)
             else:
                 await self._decode(body, self._seats[port], send)
+            cache.requests -= 1
+        elif path == PROMPT_PATH:
+            await _reply(send, _prompt(await _read(receive)))
+        elif path == FEED_PATH:
+            await self._caches[port].report(send)
+        elif path.startswith(TRANSFERS_PATH):
+            await _reply(send, Receipt(None, 12 << 20, 22 << 20, 0.004))
         elif path == DESCRIPTOR_PATH:
             await _reply(send, self._descriptor(role, port))
         elif path == "/query":  # the bootstrap server of vLLM's own connector
@@ -118,7 +169,10 @@ class _Engines:
         same = Compatibility(PROTOCOL_VERSION, MODEL, "", "", "")
         engine = (1, "tcp", "cpu", "float32", 128, 8192, 49152)
         endpoints = (f"tcp://{HOST}:{port}",)
-        return Descriptor(role, f"{port:032}", same, endpoints, True, "", *engine, seats=self._settings.seats)
+        room = {"seats": self._settings.seats, "cache_tokens": self._caches[port].tokens}
+        return Descriptor(
+            role, f"{port:032}", same, endpoints, True, "", *engine, **room, prefixes="reported"
+        )
 
     async def _prefill(self, body: dict[str, Any], send: Send) -> None:
         await asyncio.sleep(self._settings.prefill_seconds)
@@ -130,8 +184,7 @@ class _Engines:
         tokens, streams = body["max_tokens"], body.get("stream")
         transfer_id = body["kv_transfer_params"]["transfer_id"]
         if streams:
-            headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await _start(send, b"text/event-stream; charset=utf-8")
         await self._computed[transfer_id].wait()
         del self._computed[transfer_id]
         async with seats:
@@ -157,6 +210,10 @@ async def _read(receive: Receive) -> Any:
         message = await receive()
         body += message["body"]
     return msgspec.json.decode(body)
+
+
+async def _start(send: Send, form: bytes) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", form)]})
 
 
 async def _write(send: Send, data: bytes) -> None:

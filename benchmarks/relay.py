@@ -23,7 +23,7 @@ from benchmarks.servers import MODEL, Server
 
 BODY_BYTES, CLIENTS, REQUESTS = 4096, 32, 1600
 STREAMS, TOKENS, STEP_SECONDS = 64, 250, 0.008
-_JSON = {"content-type": "application/json"}
+JSON = {"content-type": "application/json"}
 _WORDS = ("pass", "the", "baton", "before", "a", "runner", "leaves", "that", "zone,", "and", "don't", "look.")
 _SYSTEM = " ".join(_WORDS * BODY_BYTES)[: BODY_BYTES // 2]
 _chance = random.Random(0)
@@ -39,7 +39,7 @@ def body(tokens: int, stream: bool) -> bytes:
 
 
 async def ask(session: aiohttp.ClientSession, router: Server, sent: bytes, tokens: int) -> None:
-    async with session.post(router.url + mocks.PATH, data=sent, headers=_JSON) as response:
+    async with session.post(router.url + mocks.PATH, data=sent, headers=JSON) as response:
         answer = await response.read()
     assert response.status == 200, answer
     if sent.endswith(b'"stream":true}'):
@@ -112,6 +112,9 @@ async def main(rounds: int) -> None:
         await compare("a request", per_request, (mine, other), rounds)
         await compare("a streamed request of one token", streamed, (mine, other), rounds)
         await compare("a streamed event", per_event, (mine, other), rounds)
+    # With workers to choose between, ours has one of them tokenize each prompt. Theirs goes by the text.
+    with mocks.engines(2, STEP_SECONDS) as engines, ours(engines) as mine, theirs(engines) as other:
+        await compare("a request that is tokenized, 2+2 workers", per_request, (mine, other), rounds)
 
 
 if __name__ == "__main__":
