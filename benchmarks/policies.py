@@ -6,6 +6,7 @@ hits: prompt tokens that prefill found in its cache, of all prompt tokens.
 pooled: the same for one cache as large as all prefill ranks' together, which serves each request on arrival.
 load: the busiest rank's seconds in steps over its role's mean, and the same for its count of requests.
 busy: prefill's seconds in steps under round robin, over the time from the first arrival to the last.
+threshold: the best of 24 settings on this very trace, by each measure. `rivals.py` has the rule.
 """
 
 import argparse
@@ -100,7 +101,7 @@ class Trial:
             for each in (_of_role(outcome.busy, role), _of_role(requests, role))
         ]
         return (
-            f"{name:42} {outcome.hit_rate:6.1%} {outcome.hit_rate / (self.pooled or math.nan):7.3f}  "
+            f"{name:52} {outcome.hit_rate:6.1%} {outcome.hit_rate / (self.pooled or math.nan):7.3f}  "
             + " ".join(f"{load:5.2f}" for load in loads)
             + f" {mean(outcome):7.3f} {mean(outcome) / mean(self.round_robin):6.3f}"
             + f" {p99(outcome):7.2f} {p99(outcome) / p99(self.round_robin):6.3f}"
@@ -145,16 +146,18 @@ def main() -> None:
         f"{trial.busy:.1%} busy, at {1 / trial.scale:.0f} tokens a second before attention; "
         f"pooled hits {trial.pooled:.1%}"
     )
-    print(" " * 45 + "hits /pooled       P load      D load  mean s    /RR   p99 s    /RR")
+    print(" " * 55 + "hits /pooled       P load      D load  mean s    /RR   p99 s    /RR")
     print(trial.row("kvbaton", trial.run(routers_policy)))
     print(trial.row("round robin", trial.round_robin))
     for unit, policy in rivals.LEAST_LOAD.items():
         print(trial.row(f"least load in {unit}", trial.run(policy)), flush=True)
     given = args.threshold and [(float(args.threshold[0]), args.threshold[1], int(args.threshold[2]))]
     tried = {setting: trial.run(rivals.threshold(*setting)) for setting in given or rivals.thresholds()}
-    for measure in (mean, p99):
-        share, unit, excess = best = min(tried, key=lambda setting: measure(tried[setting]))
-        print(trial.row(f"threshold, best {measure.__name__}: {share}, {excess} {unit}", tried[best]))
+    keeping = [setting for setting, outcome in tried.items() if outcome.hit_rate >= 0.95 * trial.pooled]
+    for title, settings in (("threshold", tried), ("  with 0.95 of pooled", keeping)):
+        for measure in (mean, p99) if settings else ():
+            share, unit, excess = best = min(settings, key=lambda setting: measure(tried[setting]))
+            print(trial.row(f"{title}, best {measure.__name__}: {share}, {excess} {unit}", tried[best]))
 
 
 if __name__ == "__main__":

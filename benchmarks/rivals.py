@@ -50,5 +50,5 @@ def threshold(share: float, unit: str, excess: int) -> Policy:
 
 
 def thresholds() -> Iterator[tuple[float, str, int]]:
-    limits = [("requests", 4), ("requests", 32), ("tokens", 32_000), ("tokens", 128_000)]
-    return ((share, *limit) for share, limit in itertools.product((0.1, 0.3, 0.5), limits))
+    limits = [("requests", 4), ("requests", 32), *(("tokens", 16_000 << n) for n in range(4))]
+    return ((share, *limit) for share, limit in itertools.product((0, 0.1, 0.3, 0.5), limits))
