@@ -1,6 +1,7 @@
 """The router by itself: what its pod runs, and what someone without Kubernetes starts by hand."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import socket
@@ -12,6 +13,10 @@ from kvbaton.cli.lifetime import run_until_stopped
 from kvbaton.cli.secret import warn_without_secret
 from kvbaton.router.config import RouterConfig
 from kvbaton.router.server import serving
+
+# New objects between collections. Requests leave almost no cycles, and at Python's 700 the collector spent
+# its time on those of requests that were still open.
+_YOUNG_OBJECTS = 10_000
 
 
 def run_router(
@@ -42,6 +47,8 @@ async def _route(
 ) -> None:
     url = url_of(front[0])
     async with serving(config, *front, control=control) as router:
+        gc.freeze()  # or each full collection would stall all streams to walk the imported modules
+        gc.set_threshold(_YOUNG_OBJECTS)
         report.say(f"Routing at {url}/v1 until Ctrl-C. The workers' states: {url}/fleet")
         if control:
             report.say(f"Control, with no API key: {url_of(control)}/ready")

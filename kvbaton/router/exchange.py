@@ -6,6 +6,7 @@ write the body. With aiohttp's, that was over a third of the router's time.
 
 import asyncio
 from collections.abc import Callable
+from copy import copy
 from typing import cast
 
 import httptools
@@ -26,6 +27,7 @@ class Exchange:
     complete = False
     sent = False  # whether it ever had a connection
     connection: "Connection | None" = None  # until it is complete or has failed
+    # Only copies are raised, or its traceback would keep the request until a garbage collection.
     error: OSError | None = None
     # While a read waits, this is offered what comes. True means taken, and the read waits on.
     tap: Callable[[bytes], bool] | None = None
@@ -47,7 +49,7 @@ class Exchange:
             self._waiter = self._loop.create_future()
             await self._waiter
         if self.error and not self.status:
-            raise self.error
+            raise copy(self.error)
 
     async def read(self) -> bytes:
         """All of the body that has come since the last read; empty at its end."""
@@ -55,7 +57,7 @@ class Exchange:
             if self.complete:
                 return b""
             if self.error:
-                raise self.error
+                raise copy(self.error)
             self._waiter = self._loop.create_future()
             await self._waiter
         self._unread = b""

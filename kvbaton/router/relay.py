@@ -7,6 +7,7 @@ stacks awaits, so a cancellation at any point lets go of everything exactly once
 import asyncio
 import logging
 from contextlib import ExitStack
+from functools import partial
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -93,7 +94,7 @@ class Relay:
         if answer.code != 200:
             self._end("refused")
         elif type(generation) is Generation:  # the others rewrite every event
-            generation.outlet = self._write
+            generation.outlet = partial(_write, self._connection)
         while chunk:
             if events.ERROR in chunk:
                 self._break("an engine sent an error event")
@@ -107,14 +108,6 @@ class Relay:
                 raise
         self._end("served")
         await send({"type": "http.response.body"})
-
-    def _write(self, chunk: bytes) -> bool:
-        """What `send` does with a piece of a stream, for a caller that cannot await."""
-        connection = self._connection
-        if connection.lost:
-            return False
-        connection.transport.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
-        return not connection.flow.write_paused
 
     async def _fail(self, error: ApiError, path: str) -> None:
         self._end("shed" if error.status == 429 else _outcome(error.status))
@@ -136,6 +129,14 @@ class Relay:
         if self._outcome is None:
             self._outcome = outcome
             self._metrics.request(outcome)
+
+
+def _write(connection: Connection, chunk: bytes) -> bool:
+    """What `send` does with a piece of a stream, for a caller that cannot await."""
+    if connection.lost:
+        return False
+    connection.transport.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+    return not connection.flow.write_paused
 
 
 def _outcome(code: int) -> Outcome:

@@ -8,8 +8,7 @@ from itertools import accumulate, pairwise
 
 import pytest
 
-from kvbaton.router import events
-from kvbaton.router.relay import Relay
+from kvbaton.router import events, relay
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import DONE, marked
 from tests.router.rig import eventually
@@ -50,13 +49,13 @@ def dribbling(seed, dies_after):
 @pytest.fixture
 def written(monkeypatch):
     """For each use of the outlet, the bytes that the client had then yet to take."""
-    backlog, write = [], Relay._write
+    backlog, write = [], relay._write
 
-    def noted(relay, chunk):
-        backlog.append(relay._connection.transport.get_write_buffer_size())
-        return write(relay, chunk)
+    def noted(connection, chunk):
+        backlog.append(connection.transport.get_write_buffer_size())
+        return write(connection, chunk)
 
-    monkeypatch.setattr(Relay, "_write", noted)
+    monkeypatch.setattr(relay, "_write", noted)
     return backlog
 
 
