@@ -16,7 +16,6 @@ from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.transfer import Codec
 from kvbaton.router import body, legs, tokenizing
 from kvbaton.router.asgi import read_body
-from kvbaton.router.directory import Directory
 from kvbaton.router.dispatch import Dispatcher
 from kvbaton.router.errors import ApiError, error_json
 from kvbaton.router.fleet import Fleet
@@ -26,8 +25,7 @@ from kvbaton.router.probe import probe
 
 def public_routes(dispatcher: Dispatcher, draining: asyncio.Event) -> FastAPI:
     app = _common_routes(dispatcher, draining, dispatcher.can_serve)
-    directory = Directory(dispatcher.fleet, dispatcher.upstream)
-    tokenizer = tokenizing.Tokenizing(dispatcher, directory)
+    tokenizer = tokenizing.Tokenizing(dispatcher)
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -35,7 +33,7 @@ def public_routes(dispatcher: Dispatcher, draining: asyncio.Event) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return _json(await directory.listing())
+        return _json(await dispatcher.choices.directory.listing())
 
     async def tokenize(request: Request) -> Response:
         fields = body.parse(await read_body(request.scope, request.receive))

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from kvbaton.router import faults, legs, rewrite
 from kvbaton.router.body import field
-from kvbaton.router.directory import Directory
 from kvbaton.router.dispatch import ATTEMPTS, Dispatcher
 from kvbaton.router.errors import ApiError, WorkerError
 from kvbaton.router.placement import Worker
@@ -17,8 +16,9 @@ _MOST_TRIES = 4
 
 
 class Tokenizing:
-    def __init__(self, dispatcher: Dispatcher, directory: Directory) -> None:
-        self._fleet, self._upstream, self._directory = dispatcher.fleet, dispatcher.upstream, directory
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._fleet, self._upstream = dispatcher.fleet, dispatcher.upstream
+        self._directory = dispatcher.choices.directory
         self._open: Counter[str] = Counter()  # calls by worker, which are no part of its engine's load
 
     async def answer(self, request: legs.Request) -> Answer:
