@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import httpx
 
+from kvbaton.protocol.routes import FEED_PATH
+
 
 class Breaks:
     """Inside the event that follows every `stride` whole ones. At an answer's end, after each last event."""
@@ -29,6 +31,10 @@ def breaking(engine, shorten):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def forward(self):
+            if self.path == FEED_PATH:  # which never ends
+                self.send_response_only(404)
+                self.end_headers()
+                return
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
             answer = client.request(self.command, self.path, content=body, headers=dict(self.headers))
             kind = answer.headers.get("content-type", "")
