@@ -18,6 +18,7 @@ Rank = tuple[str, int]  # a worker's id, and one of its data-parallel ranks
 # A token that is computed again delays its own request, and also those that queue behind it and those whose
 # prefixes it evicts. So a request waits behind this many tokens to save one. See benchmarks/policies.py.
 RECOMPUTE_WEIGHT = 32
+_FEW_IDLE, _LEAST_WEIGHT = 8, 8  # with more idle ranks than the first, it falls as far as the second
 # Beyond this many tokens before its first, a wait weighs as much as computing again. That trims the tail.
 LONG_WAIT = 100_000
 # A rank's cache counts for nothing once it has this many requests more than twice the least loaded rank's.
@@ -108,7 +109,8 @@ def place_linked(
         return None
     best = min(_burden(pair, suspects)[0] for pair in pairs)
     pairs = [pair for pair in pairs if _burden(pair, suspects)[0] == best]
-    chosen = _choose([pair.prefill for pair in pairs], _prefill_score)
+    prefills = [pair.prefill for pair in pairs]
+    chosen = _choose(prefills, _prefill_score(prefills))
     return next(pair for pair in pairs if pair.prefill is chosen)
 
 
@@ -127,7 +129,8 @@ def place_whole(workers: Iterable[Worker], suspects: Sequence[str] = ()) -> Work
     orders = [(suspects.count(w.id) + w.doubted, w.descriptor.role != "decode") for w in able]
     first = min(orders)
     able = [worker for worker, order in zip(able, orders, strict=True) if order == first]
-    return _choose(_soundest(able, suspects), _whole_score)
+    score = _prefill_score(able)  # and a prompt stalls every answer beside it
+    return _choose(_soundest(able, suspects), lambda rank, lacks: score(rank, lacks) * (rank.inflight + 1))
 
 
 def _pair(prefills: list[Worker], decodes: list[Worker], suspects: Sequence[str], link: Link | None) -> Pair:
@@ -135,27 +138,31 @@ def _pair(prefills: list[Worker], decodes: list[Worker], suspects: Sequence[str]
     if len(prefills) == 1 == len(decodes):
         return Pair(prefills[0], decodes[0])
     prefills, decodes = _soundest(prefills, suspects), _soundest(decodes, suspects)
-    first = _choose(prefills, _prefill_score)
+    score = _prefill_score(prefills)
+    first = _choose(prefills, score)
     if link is None:
         return Pair(first, _choose(decodes, _decode_score))
     decode = _choose(decodes, lambda rank, lacks: (lacks + link(first, rank)) * (rank.inflight + 1))
-    prefill = _choose(prefills, lambda rank, lacks: _prefill_score(rank, lacks) + link(rank, decode))
+    prefill = _choose(prefills, lambda rank, lacks: score(rank, lacks) + link(rank, decode))
     return Pair(prefill, decode)
 
 
-def _prefill_score(rank: Worker, lacks: int) -> int:
-    ahead = rank.backlog + lacks
-    return rank.backlog + RECOMPUTE_WEIGHT * (lacks + ahead - LONG_WAIT if ahead > LONG_WAIT else lacks)
+def _prefill_score(ranks: list[Worker]) -> _Score:
+    """The more of them are idle, the less likely is a later request to queue behind this one."""
+    weight = RECOMPUTE_WEIGHT
+    if len(ranks) > _FEW_IDLE and (idle := sum(not rank.inflight for rank in ranks)) > _FEW_IDLE:
+        weight = max(weight * _FEW_IDLE // idle, _LEAST_WEIGHT)
+
+    def score(rank: Worker, lacks: int) -> int:
+        beyond = rank.backlog + lacks - LONG_WAIT
+        return rank.backlog + weight * (lacks + beyond if beyond > 0 else lacks)
+
+    return score
 
 
 def _decode_score(rank: Worker, lacks: int) -> int:
     """What it holds need not travel, and each request that it has slows every token of the answer."""
     return lacks * (rank.inflight + 1)
-
-
-def _whole_score(rank: Worker, lacks: int) -> int:
-    """A prompt also stalls every answer beside it."""
-    return _prefill_score(rank, lacks) * (rank.inflight + 1)
 
 
 def _choose(ranks: list[Worker], score: _Score) -> Worker:

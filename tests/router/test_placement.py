@@ -86,6 +86,12 @@ def test_prefill_waits_for_a_cached_prefix_only_as_long_as_that_is_worth():
     assert chosen(held=9_000, backlog=150_000) == "idle"
 
 
+def test_a_prefix_is_worth_less_waiting_where_many_ranks_are_idle():
+    warm = rank("warm", held=2_000, inflight=1, backlog=40_000)
+    assert prefill_of(warm, *[rank("idle")] * 4) == "warm"
+    assert prefill_of(warm, *[rank("idle")] * 40) == "idle"
+
+
 def test_prefill_counts_tokens_and_not_requests():
     assert prefill_of(rank("one", inflight=1, backlog=90_000), rank("two", inflight=2, backlog=900)) == "two"
 
