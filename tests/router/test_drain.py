@@ -74,6 +74,16 @@ def test_a_connection_that_was_promised_keep_alive_is_answered_once_more(rig, dr
     done.result(10)
 
 
+def test_a_request_whose_body_is_still_arriving_is_served_and_not_kept_alive(rig, drain):
+    connection = rig.connect()
+    connection.request("POST", "/v1/completions", BODY[:5], HEADERS | {"content-length": str(len(BODY))})
+    done = drain(rig, 30)
+    connection.send(BODY[5:])
+    with connection.getresponse() as response:
+        assert (json.load(response)["choices"][0]["text"], response.will_close) == (TEXT, True)
+    done.result(10)
+
+
 def test_a_stream_that_outlasts_the_drain_ends_with_an_error(rig, drain):
     rig.decode.script = [fake.pause_stream(fake.finish)]
     chunks = rig.create(stream=True)
