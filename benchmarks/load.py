@@ -34,7 +34,9 @@ def prompts(count: int, tokens: int) -> list[list[int]]:
     return [source.choices(range(20, 49000), k=tokens) for _ in range(count)]
 
 
-def stream(front: Server, prompt: list[int], tokens: int, leave: threading.Event | None = None) -> Timed:
+def stream(
+    front: Server, prompt: list[int] | str, tokens: int, leave: threading.Event | None = None
+) -> Timed:
     body = {"model": MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
     sent, event = time.perf_counter(), b""
     with front.post("/v1/completions", body | {"ignore_eos": True, "stream": True}) as response:
@@ -53,11 +55,13 @@ def arrive(front: Server, offsets: Sequence[float], prompt_tokens: int, tokens: 
     return send(front, offsets, prompts(len(offsets), prompt_tokens), tokens)
 
 
-def send(front: Server, offsets: Sequence[float], asked: Sequence[list[int]], tokens: int) -> list[Timed]:
+def send(
+    front: Server, offsets: Sequence[float], asked: Sequence[list[int] | str], tokens: int
+) -> list[Timed]:
     """One request at each offset in seconds, whether or not the earlier ones have been answered."""
     began = time.perf_counter()
 
-    def one(offset: float, prompt: list[int]) -> Timed:
+    def one(offset: float, prompt: list[int] | str) -> Timed:
         time.sleep(max(0, began + offset - time.perf_counter()))
         return stream(front, prompt, tokens)
 

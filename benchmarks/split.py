@@ -85,7 +85,7 @@ def main() -> None:
     ratios, samples = [], {}
     with fleets.pair(*cut) as engines, contextlib.ExitStack() as stack:
         sides = {name: stack.enter_context(fleets.routed(engines, "c8", name)) for name in SETTINGS}
-        prefill = {length: sides["always"].unloaded(length, 7)[0] for length in (SHORT, LONG)}
+        prefill = {n: min(sides["always"].unloaded(n, 1)[0] for _ in range(5)) for n in (SHORT, LONG)}
         rate = LONG * network.TOKEN_BYTES * args.layers / 30 * C8_SHARE * 8 / (SLOWER * prefill[LONG])
         print(
             f"Prefill takes {prefill[SHORT]:.3f} and {prefill[LONG]:.3f} s; slow is {rate / 1e6:.1f} Mbit/s"

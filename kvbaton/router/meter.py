@@ -96,7 +96,8 @@ class Meter:
     def ran_whole(self, pair: Pair, worker: Worker, plan: Plan, answer: Answer, began: float) -> None:
         """Call it at the first result of a request that was planned so. `pair` is the way it did not go."""
         now, tokens = self.clock(), worker.uncached
-        if answer.stream and plan.alone and self._samples((worker.id, tokens.bit_length()), now):
+        telling = answer.stream and plan.alone and tokens >= TELLING_TOKENS
+        if telling and self._samples((worker.id, tokens.bit_length()), now):
             self.speeds.computed(worker, tokens, now - began, now)
         self._follow(pair, now)
 

@@ -5,7 +5,7 @@ It reads no clock and makes no call: `meter.py` does, and `split.py` chooses.
 
 import math
 from bisect import bisect, insort
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
@@ -19,15 +19,14 @@ from kvbaton.router.split import Choice, Forced, Split, Streak, Transfer, Whole
 
 # A prompt that costs no more than the step that it is in.
 TINY_TOKENS = 4
-# With fewer, a transfer's time is mostly latency, and cannot rank one link against another.
+# With fewer, a time is mostly latency and noise, and says little of a link's speed or an engine's.
 TELLING_TOKENS = 128
 MAX_LINKS = 4096  # beyond these, the one that was measured longest ago is forgotten
 # A link's speed can change. What it did at other sizes counts for this long after a newer measurement.
 _LINK_SECONDS = 60.0
 # A slow link is avoided, and so not measured. After this long it is taken to be as good as any.
 _SHUN_SECONDS = 120.0
-# The usual number of streams on a rank is that over about so many arrivals, or seconds if those are fewer.
-_USUAL_ARRIVALS, _USUAL_SECONDS = 10, 30.0
+_PACE_ARRIVALS = 5  # the latest on a rank, which tell how soon more will come
 
 Process = tuple[str, str]  # a worker's id and boot id: a restart gives a clean record
 
@@ -65,8 +64,7 @@ class _Rank:
 
     queue: _Queue = field(default_factory=_Queue)  # of prompts that it runs whole
     arrivals: list[float] = field(default_factory=list)  # when each hand-over to it should end, in order
-    usual: float = 0.0  # streams
-    seen: float = -math.inf
+    asked: deque[float] = field(default_factory=lambda: deque(maxlen=_PACE_ARRIVALS))  # when requests came
 
 
 @dataclass(slots=True)
@@ -196,8 +194,9 @@ class Speeds:
         streak = streaks.get(size)
         if streak is None or streak.splits != choice.splits:
             streak = streaks[size] = Streak(choice.splits, now)
-        # A whole answer that is not streamed shows no first token, so nothing would be learnt.
-        if (streamed or not choice.splits) and split.is_worth_measuring(streak, by_pair, whole, now):
+        # Nothing would be learnt from a whole answer that shows no first token, or from a short prompt's.
+        telling = streamed and alone.uncached >= TELLING_TOKENS
+        if (telling or not choice.splits) and split.is_worth_measuring(streak, by_pair, whole, now):
             choice = Choice(not choice.splits, "measuring")
             del streaks[size]
         streak.count += 1
@@ -238,14 +237,15 @@ class Speeds:
         stall, rank = _added(pace, decode.uncached), self._rank(decode)
         # Those whose KV is still far off will not be held up.
         waiting = len(rank.arrivals) - bisect(rank.arrivals, now + stall / 2)
-        streams = max(0, decode.inflight - waiting)
-        weight = max(1 / _USUAL_ARRIVALS, 1 - math.exp((rank.seen - now) / _USUAL_SECONDS))
-        rank.usual, rank.seen = rank.usual + weight * (streams - rank.usual), now
+        streams = float(max(0, decode.inflight - waiting))
+        # Those that come meanwhile wait for half of it. A burst says nothing of a time longer than itself.
+        if rank.asked and stall:
+            streams += len(rank.asked) * stall / max(stall, now - rank.asked[0]) / 2
+        rank.asked.append(now)
         if not (decode.prompt.tokens and pace.reaches(decode.uncached)):
             return None
         cached = 2 * decode.uncached < prefill.uncached
-        # A rank that is seldom so idle will have more streams before the prompt is done.
-        return Whole(rank.queue.wait(now), self._step(decode), stall, max(streams, rank.usual), cached)
+        return Whole(rank.queue.wait(now), self._step(decode), stall, streams, cached)
 
     def _transfer(self, pair: Pair, now: float) -> Transfer:
         key = process(pair.prefill), process(pair.decode)
@@ -272,5 +272,6 @@ class Speeds:
 
 
 def _added(pace: Curve, tokens: int) -> float:
-    """The seconds that so many tokens add to a step."""
-    return max(0.0, pace.at(tokens) - pace.at(TINY_TOKENS))
+    """The seconds that so many tokens add to a step. What a few add is lost in noise, so it is scaled down."""
+    size = max(tokens, 2 * TELLING_TOKENS) if pace.reaches(2 * TELLING_TOKENS) else max(tokens, 1)
+    return max(0.0, pace.at(size) - pace.at(TINY_TOKENS)) * tokens / size

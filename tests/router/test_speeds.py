@@ -89,7 +89,7 @@ def test_a_request_goes_the_way_that_delays_all_requests_least(link, tokens, sta
 
 def test_a_prompt_is_split_until_one_like_it_has_been_timed():
     world = World().learn(SHORT)
-    assert [world.serve(LONG), world.serve(LONG)] == ["c8: unmeasured", "whole: no_stall"]
+    assert [world.serve(LONG, pause=60), world.serve(LONG)] == ["c8: unmeasured", "whole: no_stall"]
     assert world.serve(0) == "c8: unmeasured"
 
 
@@ -100,18 +100,25 @@ def test_decode_is_taken_to_be_as_quick_as_prefill_until_it_is_seen_to_be_slower
 
 def test_requests_that_still_wait_for_prefill_are_not_streams():
     world = World().learn()
-    plans = [world.plan(LONG, 3 + queued, prefill={"backlog": queued * LONG})[1] for queued in range(8)]
+    plans = [world.plan(LONG, 3 + queued, prefill={"backlog": queued * LONG})[1] for queued in range(12)]
     assert plans[0].splits
-    assert plans[-1].reason == "prefill_busy"
+    assert "prefill_busy" in [plan.reason for plan in plans]
 
 
-def test_a_rank_that_is_seldom_idle_is_not_stalled_when_it_happens_to_be():
+def test_an_idle_rank_is_not_stalled_while_more_requests_are_about_to_come():
     world = World().learn()
     for _ in range(10):
-        world.serve(SHORT, streams=3)
+        world.serve(SHORT, pause=0.1)
     assert world.serve(LONG) == "c8: streams"
     world.now += 300
     assert world.serve(LONG) == "whole: no_stall"
+
+
+def test_noise_in_short_prompts_times_is_not_multiplied_by_the_streams():
+    world = World().learn()
+    for _ in range(5):
+        world.speeds.computed(rank("prefill-0", SHORT), SHORT, STEP / 2, 0)
+    assert world.serve(SHORT, streams=40) == "c8: streams"
 
 
 def test_a_link_fills_with_what_is_placed_on_it_and_empties_as_that_ends():
