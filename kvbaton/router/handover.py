@@ -137,6 +137,7 @@ class Handovers:
                 raise await self._diagnose(pair, params, answer, prefill, time.monotonic() - began)
         except BaseException:
             prefill.drop()
+            prefill.failure = None  # whose traceback would keep the request until a garbage collection
             release()
             raise
         return Handover(transfer_id, prefill, answer, pair.decode)

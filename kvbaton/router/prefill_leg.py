@@ -77,7 +77,8 @@ class PrefillLeg:
         on_failure: Callable[[Failure], Awaitable[None]] | None,
     ) -> None:
         began = time.monotonic()
-        with self._held:
+        # A task keeps its cancellation, whose traceback would keep the request until a garbage collection.
+        with suppress(asyncio.CancelledError), self._held:
             try:
                 answer = await upstream.generate(self.worker, request, body, self._held)
             except WorkerError as error:
