@@ -13,6 +13,12 @@ for name in (
     "decode_step",
     "serving",
     "relay",
+    "overload",
+    "placement",
+    "policies",
+    "affinity",
+    "split",
+    "fidelity",
     "startup",
     "accuracy",
 ):
