@@ -85,7 +85,7 @@ def _pod(owner: Owner, spec: Spec, image: str, codec: CodecSetting) -> Object:
             {"name": "http", "containerPort": ROUTER_PORT},
             {"name": "control", "containerPort": ROUTER_CONTROL_PORT},
         ],
-        "resources": containers.amounts(spec.router.resources, {"cpu": "100m", "memory": "128Mi"}, {}),
+        "resources": containers.amounts(spec.router.resources, {"cpu": "100m", "memory": "256Mi"}, {}),
         "startupProbe": http_probe(HEALTH_PATH, period=1, failures=300),
         "readinessProbe": http_probe(READY_PATH, period=2, failures=3),
         "livenessProbe": http_probe(HEALTH_PATH, period=10, failures=6),
