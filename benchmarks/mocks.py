@@ -75,14 +75,24 @@ def stream_of(tokens: int) -> bytes:
 
 
 def completion(tokens: int, cached: int = 0) -> dict[str, Any]:
-    unset = dict.fromkeys(("refusal", "annotations", "audio", "function_call", "reasoning"))
-    choice = {"index": 0, "message": {"role": "assistant", "content": WORD * tokens, **unset}}
-    choice |= {"logprobs": None, "finish_reason": "length", "stop_reason": None, "token_ids": None}
+    message = {"role": "assistant", "content": WORD * tokens}
+    message |= _nulls("refusal annotations audio function_call reasoning")
+    choice = {"index": 0, "message": message, "finish_reason": "length"}
+    choice |= _nulls("logprobs stop_reason token_ids routed_experts")
+    details = {"cached_tokens": cached} | _nulls("created_cache_tokens multimodal_tokens")
     usage = {"prompt_tokens": _PROMPT_TOKENS, "total_tokens": _PROMPT_TOKENS + tokens}
-    usage |= {"completion_tokens": tokens, "prompt_tokens_details": {"cached_tokens": cached}}
-    rest = ("service_tier", "system_fingerprint", "prompt_logprobs", "prompt_token_ids", "kv_transfer_params")
+    usage |= {
+        "completion_tokens": tokens,
+        "prompt_tokens_details": details,
+        "completion_tokens_details": None,
+    }
     said = {"object": "chat.completion", "model": MODEL, "choices": [choice], "usage": usage}
-    return _HEAD | said | dict.fromkeys(rest)
+    said |= _nulls("service_tier system_fingerprint prompt_logprobs prompt_token_ids prompt_text")
+    return _HEAD | said | _nulls("kv_transfer_params ec_transfer_params metrics")
+
+
+def _nulls(names: str) -> dict[str, None]:
+    return dict.fromkeys(names.split())
 
 
 def _prompt(body: dict[str, Any]) -> prefixes.Prompt:

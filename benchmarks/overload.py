@@ -99,7 +99,7 @@ def report(name: str, phase: Phase) -> None:
 
 async def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8 * STREAMS), most))  # the mocks inherit it
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))  # the mocks inherit it
     chance = random.Random(0)
     with mocks.engines(WORKERS, STEP_SECONDS, STREAMS // WORKERS) as engines, relay.ours(engines) as router:
         idle = psutil.Process(router.process.pid).memory_info().rss
