@@ -1,12 +1,16 @@
 """Both connectors under vLLM's asynchronous scheduler, over real Mooncake. It runs on each tested release."""
 
+import asyncio
 import random
 import time
 import uuid
+from contextlib import aclosing
 
 import msgspec
 import pytest
 
+from kvbaton.protocol import prefixes
+from kvbaton.protocol.routes import deployment_secret
 from kvbaton.protocol.transfer import DecodeParams, PrefillParams
 from tests.engine.handover import tokens
 
@@ -132,3 +136,24 @@ def test_a_crowd_with_aborts_gets_only_right_answers(pair):
     pair.settle()
     outcomes = [outcome(prompt, asked) for prompt, _, asked in begun]
     assert outcomes.count("LENGTH_CAPPED") >= 10
+
+
+def test_each_feed_names_just_the_prefixes_that_its_scheduler_would_hit(pair):
+    from kvbaton.engine.reports import follow
+
+    async def snapshot(engine):
+        async with aclosing(follow(engine.connector._feed.address, deployment_secret())) as updates:
+            return await anext(updates)
+
+    asked = []
+    for length in (300, 140, 270, 300, 290, 300, 130):  # more than either cache holds
+        prompt, offered, collect = pair.begin(length)
+        collect()
+        pair.settle()
+        asked.append((prefixes.of_tokens(prefixes.root(deployment_secret(), "", ""), prompt), offered))
+    for engine in (pair.prefill, pair.decode):
+        update, manager = asyncio.run(snapshot(engine)), engine.scheduler.kv_cache_manager
+        named = [len(set(update.stored).intersection(prompt.digests)) for prompt, _ in asked]
+        assert named == [manager.get_computed_blocks(request)[1] // prefixes.STRIDE for _, request in asked]
+        assert (named[0], named[-1]) == (0, 1)
+        assert update.free == engine.connector._feed.cache_tokens
