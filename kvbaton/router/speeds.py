@@ -272,6 +272,6 @@ class Speeds:
 
 
 def _added(pace: Curve, tokens: int) -> float:
-    """The seconds that so many tokens add to a step. What a few add is lost in noise, so it is scaled down."""
+    """The seconds that so many tokens add to a step. Noise hides what a few add, so that is scaled down."""
     size = max(tokens, 2 * TELLING_TOKENS) if pace.reaches(2 * TELLING_TOKENS) else max(tokens, 1)
     return max(0.0, pace.at(size) - pace.at(TINY_TOKENS)) * tokens / size
