@@ -1,7 +1,5 @@
 """Responses, Messages, tokenizing and divided requests on real engines, against one plain vLLM server."""
 
-import json
-
 import anthropic
 import pytest
 
@@ -132,7 +130,7 @@ INVALID = {
 }
 
 
-@pytest.mark.parametrize("name", INVALID)
+@pytest.mark.parametrize("name", slow(INVALID, "a message with a bad limit"))
 def test_an_invalid_request_gets_one_engines_error(servers, name):
     body = fresh(INVALID[name] | {"stream": True})
     path = clients.path_of(body)
@@ -176,7 +174,7 @@ DIVIDED = {
 
 
 @pytest.mark.parametrize("delivery", [{}, USAGE], ids=["unstreamed", "streamed"])
-@pytest.mark.parametrize("name", DIVIDED)
+@pytest.mark.parametrize("name", slow(DIVIDED, "choices in a chat", "choices of each prompt"))
 def test_a_divided_request_gets_one_engines_answer(servers, name, delivery, monkeypatch):
     def transfers():
         return engines.metrics(servers.decode.url)("vllm:request_success_total")
