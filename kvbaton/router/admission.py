@@ -36,11 +36,17 @@ def vacancies(members: Iterable[Member], taken: int, wanted: int) -> int:
 
 
 class Gate:
-    """`members` gives the fleet as it is now. At most `limit` requests wait, in order of arrival."""
+    """At most `limit` requests wait, in order of arrival.
 
-    def __init__(self, members: Callable[[], Iterable[Member]], limit: int) -> None:
+    `members` gives the fleet as it is now. Requests that are `stranded` out of rotation take no seat in it.
+    """
+
+    def __init__(
+        self, members: Callable[[], Iterable[Member]], limit: int, stranded: Callable[[], int] = lambda: 0
+    ) -> None:
         self.taken = 0
         self._members = members
+        self._stranded = stranded
         self._limit = limit
         self._queue: dict[asyncio.Future[None], tuple[int, float]] = {}  # its seats, and when it came
         self._tick: asyncio.TimerHandle | None = None
@@ -70,7 +76,12 @@ class Gate:
         scope.callback(self._leave, seats)
 
     def _is_open(self) -> bool:
-        return not self._queue and vacancies(self._members(), self.taken, 1) > 0
+        return not self._queue and self._vacancies(1) > 0
+
+    def _vacancies(self, wanted: int) -> int:
+        if vacancies(self._members(), self.taken, wanted) == wanted:
+            return wanted  # as is usual, and then the whole fleet need not be counted
+        return vacancies(self._members(), self.taken - self._stranded(), wanted)
 
     async def _wait(self, seats: int) -> None:
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -89,7 +100,7 @@ class Gate:
             self._admit(seats)
 
     def _admit(self, most: int) -> None:
-        for _ in range(vacancies(self._members(), self.taken, min(most, len(self._queue)))):
+        for _ in range(self._vacancies(min(most, len(self._queue)))):
             turn = next(iter(self._queue))
             self.taken += self._queue.pop(turn)[0]
             if not turn.cancelled():

@@ -8,7 +8,6 @@ from starlette.types import Receive, Scope, Send
 from kvbaton.router import body
 from kvbaton.router.errors import ApiError
 
-JSON_HEADERS = [(b"content-type", b"application/json")]
 _PRINTABLE = bytes(range(0x20, 0x7F))
 
 

@@ -21,7 +21,7 @@ MAX_HEADERS = 100
 HEAD_SECONDS = 10
 BODY_SECONDS, BODY_STEP_BYTES = 20, 64 * 2**10  # each step of a body may take this long
 UNREAD_SECONDS = 60
-# Longer than clients and load balancers keep an idle connection, so that it is they who close it.
+# Longer than most clients and load balancers keep an idle connection, so that it is they who close it.
 IDLE_SECONDS = 75
 CLOSING_SECONDS = 30
 _DRAIN_SECONDS = 1
@@ -159,6 +159,7 @@ class Connection(HttpToolsProtocol):
             self._promised, cycle.keep_alive = False, not cycle.response_started
         cycle.more_body = False
         cycle.message_event.set()
+        self.flow.resume_reading()  # a large body pauses it, and only a read shows that the client has gone
 
     def on_response_complete(self) -> None:
         self.on_lost = None

@@ -92,12 +92,17 @@ class Fleet:
         """Whether every worker that may take traffic does, so that no other router could do better."""
         return self.enrolled and all(m.health == "ready" or m.hold for m in self.members.values())
 
+    def stranded(self) -> int:
+        """The requests on decode workers that take no more, such as those that drain or have left."""
+        decodes = (member for member in self._polls.values() if member.role == "decode")
+        return sum(m.inflight for m in decodes if m.state != "ready" or self.members.get(m.id) is not m)
+
     def claim(self, worker: Worker, scope: ExitStack, *, computes: bool) -> Claim:
         """Count one request against a rank until `scope` closes. Call it on placing."""
         load = self.members[worker.id].loads[worker.rank]
         claim = Claim(load, next(self._turns), worker.uncached, computes=computes)
         scope.callback(claim.close)
-        if worker.prompt.digests:
+        if worker.prompt.digests and worker.descriptor.prefixes != "none":
             ended = self.index.expect((worker.id, worker.rank), worker.prompt)
             scope.callback(lambda: ended(claim.has_result))
         return claim

@@ -102,12 +102,10 @@ async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeR
 
 
 async def alone(handovers: Handovers, member: Member) -> str | None:
-    """What is wrong with one token from a worker by itself. None also if it cannot run a request whole."""
+    """What is wrong with one token from a worker by itself, which must be able to run a request whole."""
     if member.health != "ready":
         return member.problem
     worker = member.ranks()[-1]
-    if not worker.descriptor.runs_whole:
-        return None
     request = one_token(prompt(worker.descriptor.vocab_size, worker.descriptor.max_model_len))
     try:
         async with asyncio.timeout(_DEADLINE_SECONDS):

@@ -6,7 +6,7 @@ therefore take no worker out.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 
 from kvbaton.router import probe
@@ -44,8 +44,7 @@ class Quarantine:
             for member in self._fleet.members.values():
                 if member.failing and not self._has_stand_in(member):
                     self._clear(member, "is the last of its kind")
-                suspect = member.strikes >= STRIKES or member.quiet >= QUIET_BEATS
-                due = suspect and member.id not in self._trials and member.state == "ready"
+                due = _is_suspect(member) and member.id not in self._trials and member.state == "ready"
                 if due and self._has_stand_in(member):
                     self._trials[member.id] = asyncio.create_task(self._try(member))
 
@@ -59,28 +58,36 @@ class Quarantine:
                 member.failing = True
                 log.warning("%s %s, and leaves rotation", member, why)
 
-        slow = f"has not passed a probe in {PATIENCE_SECONDS:g} s"
-        patience = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, take_out, slow)
+        def overdue() -> None:
+            if _is_suspect(member):  # else it has served since, and the probe only waits in some queue
+                take_out(f"has not passed a probe in {PATIENCE_SECONDS:g} s")
+
+        patience = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, overdue)
         try:
-            while fault := await self._fault(member):
-                take_out(f"failed a probe: {fault}")
+            while True:
+                if test := self._test(member):
+                    if (fault := await test) is None:
+                        return self._clear(member, "has passed a probe")
+                    take_out(f"failed a probe: {fault}")
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, longest)
                 if not member.failing or self._fleet.members.get(member.id) is not member:
-                    return
-            self._clear(member, "has passed a probe")
+                    return None
         finally:
             patience.cancel()
             del self._trials[member.id]
 
-    async def _fault(self, member: Member) -> str | None:
+    def _test(self, member: Member) -> Awaitable[str | None] | None:
         """A hand-over has two ends, so it is tried only with a peer that is itself in good standing."""
         peers = [m for m in self._kin(member) if m.role != member.role and self._splits]
         sound = [m for m in peers if not m.strikes and m.quiet < QUIET_BEATS / 2 and not m.doubted]
-        if (peer := min(sound, key=lambda m: m.inflight, default=None)) is None:
-            return await probe.alone(self._handovers, member)
-        pair = (member, peer) if member.role == "prefill" else (peer, member)
-        return (await probe.probe(self._handovers, *pair)).reason
+        if peer := min(sound, key=lambda m: m.inflight, default=None):
+            return self._hand_over(*((member, peer) if member.role == "prefill" else (peer, member)))
+        runs_whole = member.descriptor and member.descriptor.runs_whole
+        return probe.alone(self._handovers, member) if runs_whole else None
+
+    async def _hand_over(self, prefill: Member, decode: Member) -> str | None:
+        return (await probe.probe(self._handovers, prefill, decode)).reason
 
     def _kin(self, member: Member) -> list[Member]:
         """The others in rotation that compute what it does."""
@@ -96,3 +103,7 @@ class Quarantine:
             log.info("%s %s, and is back in rotation", member, why)
             member.start_afresh()
         member.served()
+
+
+def _is_suspect(member: Member) -> bool:
+    return member.strikes >= STRIKES or member.quiet >= QUIET_BEATS

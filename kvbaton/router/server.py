@@ -51,7 +51,7 @@ async def _dispatching(config: RouterConfig) -> AsyncIterator[Dispatcher]:
     upstream = Upstream(config.secret)
     fleet = Fleet(upstream, config.secret)
     handovers = Handovers(fleet, upstream, codecs_of(config.codec)[-1])
-    gate = Gate(lambda: fleet.members.values(), config.max_queue)
+    gate = Gate(lambda: fleet.members.values(), config.max_queue, fleet.stranded)
     splits = config.split != "never"
     choices = Choices(fleet, Directory(fleet, upstream), splits)
     prompts = Prompts(upstream, config.secret)

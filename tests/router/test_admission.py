@@ -142,11 +142,13 @@ def test_a_client_that_leaves_the_queue_frees_its_place(start):
     assert len(rig.decode.calls) == 1
 
 
-def test_a_new_worker_takes_requests_from_the_queue(start):
+@pytest.mark.parametrize("old", ["stays", "drains", "leaves"])
+def test_a_new_worker_takes_requests_from_the_queue(start, old):
     rig, first = full(start)
     second = rig.begin()
     eventually(lambda: queued(rig) == 1)
-    rig.enrol(**{"prefill-0": rig.prefill, "decode-0": rig.decode, "new": rig.add(FakeWorker("decode"))})
+    kept = {} if old == "leaves" else {"decode-0": (rig.decode, "draining" if old == "drains" else None)}
+    rig.enrol(**{"prefill-0": rig.prefill, "new": rig.add(FakeWorker("decode", seats=1))}, **kept)
     assert text_of(second) == TEXT
     first.close()
 

@@ -158,6 +158,15 @@ def test_a_client_that_leaves_cancels_its_legs_and_releases_prefill(rig, role, l
     assert rig.counts("failures") == {}
 
 
+@pytest.mark.parametrize("size", [70_000, 1_000_000])
+def test_a_client_that_leaves_after_a_large_body_cancels_decode(rig, size):
+    rig.decode.script = [fake.wait]
+    connection = rig.begin(prompt="x" * size)
+    eventually(lambda: rig.decode.calls)
+    connection.close()
+    eventually(lambda: rig.decode.calls[0].cancelled)
+
+
 def test_a_client_that_leaves_mid_stream_cancels_decode(rig):
     rig.decode.script = [fake.pause_stream(fake.finish)]
     with rig.create(stream=True) as chunks:

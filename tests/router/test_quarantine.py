@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from kvbaton.router import quarantine
@@ -87,6 +89,31 @@ def test_a_worker_that_answers_polls_and_makes_no_token_is_taken_out(start, monk
     rig.decode.proceed.set()
     assert stuck.getresponse().status == 200
     eventually(lambda: rig.states()["decode-0"] == "ready")
+
+
+def test_a_suspect_that_serves_stays_in_while_its_probe_waits_in_a_queue(start, monkeypatch):
+    async def holds_probes(call):
+        return await (wait if "cache_salt" in call.body else answer)(call)
+
+    monkeypatch.setattr(quarantine, "PATIENCE_SECONDS", 1.0)
+    rig = start(decode=2)
+    rig.prefill.habit = holds_probes
+    member = rig.router.fleet.members["decode-0"]
+    member.strikes = quarantine.STRIKES
+    eventually(lambda: probes(rig.prefill))
+    member.served()
+    rig.run(asyncio.sleep(quarantine.PATIENCE_SECONDS))
+    assert rig.states()["decode-0"] == "ready"
+    rig.prefill.proceed.set()
+
+
+def test_a_worker_that_cannot_be_probed_stays_out(start):
+    rig = start(decode=[FakeWorker("decode", runs_whole=False) for _ in range(2)])
+    rig.decode.habit = BROKEN
+    serve_until(rig, lambda: rig.states()["decode-0"] == "failing")
+    rig.router.fleet.members["prefill-0"].strikes = 1
+    rig.run(asyncio.sleep(0.2))
+    assert rig.states()["decode-0"] == "failing"
 
 
 def test_a_restart_clears_a_worker(start):
