@@ -20,11 +20,11 @@ from benchmarks import mocks, relay
 from benchmarks.load import percentile
 from benchmarks.servers import Server
 
-STREAMS, WORKERS, STEP_SECONDS = 2000, 2, 0.25
+STREAMS, WORKERS, STEP_SECONDS = 2000, 2, 0.5
 TOKENS = range(20, 141)  # of an answer
 CAPACITY = STREAMS / (statistics.mean(TOKENS) * STEP_SECONDS)  # requests a second
 # Each is a load, as a share of that capacity, and how many seconds it lasts.
-PHASES = ((0.8, 30), (10, 20), (10, 20), (10, 20))
+PHASES = ((0.8, 40), (10, 20), (10, 20), (10, 20))
 
 
 @dataclass
@@ -35,6 +35,7 @@ class Phase:
     refusals: list[float] = field(default_factory=list)  # the seconds that each took
     failures: list[str] = field(default_factory=list)
     sent: int = 0
+    seconds: float = 0.0  # that it really took to send them
     memory: int = 0  # the router's largest, in bytes
 
 
@@ -72,10 +73,14 @@ async def run(router: Server, schedule: list[list[tuple[float, int]]]) -> list[P
         async with asyncio.TaskGroup() as clients:
             for requests in schedule:
                 phases.append(phase := Phase(sent=len(requests)))
+                began = time.perf_counter()
                 for gap, tokens in requests:
                     due += gap
-                    await asyncio.sleep(max(0, due - time.perf_counter()))
+                    # One that is late must not wait a turn of the loop, or the load would fall short.
+                    if (early := due - time.perf_counter()) > 0:
+                        await asyncio.sleep(early)
                     clients.create_task(ask(session, router, relay.body(tokens, True), tokens, phase))
+                phase.seconds = time.perf_counter() - began
         watcher.cancel()
     return phases
 
@@ -108,15 +113,15 @@ async def main() -> None:
         )
         print(f"{'':50}  {'first token':>12}  {'next token':>12}  {'refusal':>12}  memory")
         print(f"{'':22}   sent served    429 failed  {'  '.join(['p50  p99 ms'.rjust(12)] * 3)}     MiB")
-        (burst,) = await run(router, [[(5 / STREAMS, 60)] * STREAMS])
+        (burst,) = await run(router, [[(5 / STREAMS, 30)] * STREAMS])
         report(f"{most_at_once(burst.answers)} streams at once", burst)
         schedule = [
             [(chance.expovariate(rate), chance.choice(TOKENS)) for _ in range(round(rate * seconds))]
             for rate, seconds in ((load * CAPACITY, seconds) for load, seconds in PHASES)
         ]
         phases = await run(router, schedule)
-        for (load, seconds), phase in zip(PHASES, phases, strict=True):
-            report(f"{load:g} x capacity, {seconds} s", phase)
+        for phase in phases:
+            report(f"{phase.sent / phase.seconds / CAPACITY:.1f} x capacity, {phase.seconds:.0f} s", phase)
     if failures := [failure for phase in (burst, *phases) for failure in phase.failures]:
         raise SystemExit(f"{len(failures)} requests failed. The first: {failures[0]}")
     if most_at_once(burst.answers) < STREAMS:
