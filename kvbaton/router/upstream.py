@@ -18,7 +18,14 @@ from kvbaton.protocol.routes import EXPORTS_PATH, SECRET_HEADER, TRANSFERS_PATH,
 from kvbaton.protocol.transfer import Receipt
 from kvbaton.router import events
 from kvbaton.router.calls import Call, Calls
-from kvbaton.router.errors import GoneError, LateError, NotListeningError, UnreachableError, WorkerError
+from kvbaton.router.errors import (
+    GoneError,
+    LateError,
+    NotListeningError,
+    UnreachableError,
+    WorkerError,
+    error_code,
+)
 from kvbaton.router.exchange import Connection, Exchange
 from kvbaton.router.legs import Request
 from kvbaton.router.placement import Worker
@@ -228,16 +235,8 @@ async def _read_to_first_result(call: Call, stream: Stream) -> Answer | None:
         first = events.first_result(chunk)
     if first is None or first == b"[DONE]":
         return None
-    code = _error_code(first) if first.startswith(b'{"error"') else 200
+    code = error_code(first) if first.startswith(b'{"error"') else 200
     if code >= 500:
         # Nothing has reached the client yet, so it can still have a real status.
         return Answer(code, [(b"content-type", b"application/json")], first, code)
     return Answer(200, _headers(call), held, code, stream)
-
-
-def _error_code(payload: bytes) -> int:
-    try:
-        code = int(msgspec.json.decode(payload)["error"]["code"])
-    except (ValueError, LookupError, TypeError):
-        return 500
-    return code if 400 <= code < 600 else 500
