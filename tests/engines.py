@@ -101,9 +101,9 @@ def until(condition, what, seconds=30):
 
 
 class Engine:
-    def __init__(self, wanted, folder, log):
+    def __init__(self, wanted, folder, log, port=0):
         self.wanted, self.folder, self.log = wanted, folder, log
-        with socket.create_server(("127.0.0.1", 0)) as free:
+        with socket.create_server(("127.0.0.1", port)) as free:
             port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         args = [*SMALL, *wanted.args]

@@ -6,7 +6,8 @@ import pytest
 
 from tests import models
 from tests.engine.handover import TOLERANCE, Attempt, gap, request, sent_bytes, tokens
-from tests.engines import CHUNKED, Wanted, call, router, wait_idle
+from tests.engines import CHUNKED, Wanted, call, router, until, wait_idle
+from tests.following import following
 
 # Without AMX, vLLM's MLA cannot take a prompt in chunks, and sets its own block size.
 ARGS = {"mla": (), "delta": (*CHUNKED, "--dtype", "bfloat16")}
@@ -67,6 +68,15 @@ def check(engines, body, codec="none", sent=None):
 
 def block_size(engine):
     return engine.private("/kvbaton/descriptor")[1]["block_size"]
+
+
+@pytest.mark.parametrize("both", [*WINDOWS, *DELTA])
+def test_a_cache_with_windows_or_states_reports_its_room_and_leaves_its_prefixes_to_a_guess(engines):
+    with following(*engines[:2]) as view:
+        described = [member.descriptor for member in view.members]
+        assert [about.prefixes for about in described] == ["guessed", "guessed"]
+        assert all(about.cache_tokens >= about.max_model_len for about in described)
+        until(lambda: view.free() == [about.cache_tokens for about in described], "all the room")
 
 
 @pytest.mark.parametrize("both", EVERY)

@@ -12,7 +12,7 @@ from kvbaton.protocol.descriptor import HEADROOM_TOKENS
 from kvbaton.protocol.prefixes import STRIDE
 from tests.engine.handover import Attempt, request, tokens
 from tests.engine.test_transfer import post_and_stay
-from tests.engines import DECODE, DECODE_2, MODEL, PREFILL, Wanted, call, metrics, until, wait_idle
+from tests.engines import DECODE, DECODE_2, MODEL, PREFILL, Engine, Wanted, call, metrics, until, wait_idle
 from tests.following import following
 
 pytestmark = pytest.mark.engine(turn=1)
@@ -134,7 +134,7 @@ def test_room_counts_a_request_that_waits_and_comes_back_when_it_leaves(engines)
 
 @pytest.mark.slow
 @pytest.mark.engine(turn=7)
-def test_each_data_parallel_rank_reports_its_own_and_a_feed_does_not_hold_up_a_stop(pool):
+def test_each_data_parallel_rank_reports_its_own_through_a_stop_and_a_restart(pool):
     wanted = Wanted("decode", args=("--block-size", "256"), fields='{"dataParallel": 2}')
     (engine,) = pool.get(wanted)
     body = request(tokens(700))
@@ -149,3 +149,12 @@ def test_each_data_parallel_rank_reports_its_own_and_a_feed_does_not_hold_up_a_s
         until(lambda: engine.process.poll() is not None, "the engine to exit", 60)
         until(lambda: view.free() == [None, None], "the feed to be missed")
         assert view.held(prompt) == [0, 0]
+        pool.stop(wanted)
+        again = Engine(wanted, engine.folder, engine.log, int(engine.url.rpartition(":")[2]))
+        try:
+            until(lambda: again.is_up() and None not in view.free(), "the next process's feed", 400)
+            assert view.held(prompt) == [0, 0]
+            assert hits(again, body, **{"x-data-parallel-rank": "0"}) == 0
+            holds(view, body, [512, 0])
+        finally:
+            again.stop()

@@ -73,6 +73,16 @@ class TestUpstream:
         assert (answer["choices"][0]["stop_reason"], answer["usage"]["completion_tokens"]) == (first, 1)
         wait_idle(*pair)
 
+    def test_a_prompt_returns_to_the_rank_that_the_router_sent_it_to(self, pair, url):
+        about = pair[0].private(routes.DESCRIPTOR_PATH)[1]
+        assert (about["prefixes"], about["seats"]) == ("guessed", 16)
+        assert about["cache_tokens"] >= about["max_model_len"]
+        for seed in range(2):
+            body = request(tokens(300, seed), max_tokens=1)
+            usages = [call(f"{url}/v1/completions", body)[1]["usage"] for _ in range(2)]
+            assert [each["prompt_tokens_details"]["cached_tokens"] for each in usages] == [0, 256]
+        wait_idle(*pair)
+
     def test_a_seeded_request_in_chunks_is_served(self, pair, url):
         answers(url, pair[1], request(tokens(500), temperature=1, seed=7), sent=500)
 
