@@ -72,6 +72,7 @@ class _Feed:
         self._index = index
         self._ranks = [(member.id, rank) for rank in range(len(about.endpoints))]
         self._sequences: dict[int, int] = {}  # by rank, on this connection
+        self._free: dict[int, int | None] = {}  # as each last reported it
 
     def start_guessing(self) -> None:
         for rank in self._ranks:
@@ -114,6 +115,9 @@ class _Feed:
             raise ValueError(f"rank {update.rank}'s updates have a gap")
         self._sequences[update.rank] = update.sequence
         self.member.loads[update.rank].reported(update.free)
+        if self._free.get(update.rank, update.free) != update.free:
+            self.member.quiet = 0  # a rank that has only unstreamed answers gives no other sign of them
+        self._free[update.rank] = update.free
         if self.about.prefixes == "guessed":
             return
         rank = self._ranks[update.rank]

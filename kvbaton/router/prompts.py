@@ -29,6 +29,7 @@ _TEXTS = ("tools", "system", "instructions", "messages", "input", "prompt")
 _TOKEN_IDS = re.compile(rb"\[\s*\d")
 _INLINE_MEDIA = re.compile(rb'"data(?::|"\s*:\s*")[^" ]{256,}')
 _MEDIA_TOKENS = 512  # a guess at one picture's, which its bytes do not tell
+_MAX_MEDIA = 256  # that get a stand-in, which may be eight times as long as they are
 _MISJUDGED = 4  # how many times too high an estimate from bytes may be
 
 _decode_tokens = msgspec.json.Decoder(list[int]).decode
@@ -114,7 +115,7 @@ def _without_media(text: bytes) -> bytes:
     def stand_in(found: re.Match[bytes]) -> bytes:
         return hashlib.sha256(found[0]).digest().ljust(_MEDIA_TOKENS * TOKEN_BYTES)
 
-    shown, count = _INLINE_MEDIA.subn(stand_in, text)
+    shown, count = _INLINE_MEDIA.subn(stand_in, text, _MAX_MEDIA)
     return shown if count else text
 
 

@@ -203,3 +203,33 @@ def test_requests_wait_while_decode_reports_no_room(start, relief):
             assert second.getresponse().status == 200
         decode.proceed.set()
         assert first.getresponse().status == 200
+
+
+def test_many_tiny_pictures_do_not_multiply_a_body():
+    text = b'"data:%s",' % (b"A" * 256) * 20_000
+    assert len(prompts._without_media(text)) < 1.2 * len(text)
+
+
+def test_ranks_with_no_prefix_cache_are_not_credited_with_what_is_on_its_way(start):
+    decodes = [FakeWorker("decode", prefixes="none") for _ in range(2)]
+    rig = start([FakeWorker("prefill", **REPORTS)], decodes)
+    for _ in range(8):
+        rig.text()  # which warms them up
+    connections = []
+    for decode in decodes:
+        decode.habit = wait
+    for count in range(1, 5):
+        connections.append(rig.begin(prompt=TEXT))
+        eventually(lambda count=count: sum(len(decode.calls) for decode in decodes) == 8 + count)
+    assert rig.fleet("inflight")[1:] == [2, 2]
+    for connection in connections:
+        connection.close()
+
+
+def test_room_that_changes_is_a_sign_of_life(start):
+    rig = start(decode=[FakeWorker("decode", **REPORTS)])
+    member = rig.router.fleet.members["decode-0"]
+    eventually(lambda: member.loads[0].free)
+    member.quiet = 10
+    rig.decode.free[0] = 5000
+    eventually(lambda: member.quiet == 0)
