@@ -13,11 +13,9 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
-import msgspec
-
 from kvbaton.protocol.prefixes import Prompt
 from kvbaton.protocol.transfer import Codec
-from kvbaton.router import legs, probe
+from kvbaton.router import legs, probe, rewrite
 from kvbaton.router.body import field
 from kvbaton.router.errors import WorkerError
 from kvbaton.router.faults import AttemptError, LegRefusedError
@@ -185,23 +183,9 @@ class Meter:
         task.add_done_callback(self._tasks.discard)
 
 
-class _Details(msgspec.Struct):
-    cached_tokens: int
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: int
-    prompt_tokens_details: _Details
-
-
-class _Reply(msgspec.Struct):
-    usage: _Usage
-
-
 def _computed(prefill: Worker, reply: bytes) -> int:
     """The tokens that it really lacked, on the scale of the router's own count, which may be an estimate."""
-    with suppress(ValueError, ZeroDivisionError):
-        usage = msgspec.json.decode(reply, type=_Reply).usage
-        share = 1 - usage.prompt_tokens_details.cached_tokens / usage.prompt_tokens
-        return round(prefill.prompt.tokens * share)
+    with suppress(ValueError, LookupError, TypeError, ZeroDivisionError):
+        cached = (rewrite.details_of(reply) or {})["cached_tokens"]
+        return round(prefill.prompt.tokens * float(1 - cached / rewrite.prompt_tokens_of(reply)))
     return prefill.uncached

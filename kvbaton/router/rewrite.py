@@ -42,6 +42,12 @@ def details_of(completion: bytes) -> Details:
     return {ours: counts[theirs] for ours, theirs in names.items() if theirs in counts} or None
 
 
+def prompt_tokens_of(completion: bytes) -> int:
+    """From an answer of any API. A message's `input_tokens` leaves out those that touched the cache."""
+    usage = field(split_object(completion), "usage") or {}
+    return sum(usage.get(name) or 0 for name in ("prompt_tokens", "input_tokens", *_MESSAGE_NAMES.values()))
+
+
 def is_aborted(answer: bytes) -> bool:
     """Only a completion says so, and a response may repeat any JSON of the client's."""
     return bool(_ABORT.search(answer)) and "choices" in split_object(answer)

@@ -3,10 +3,19 @@
 import pytest
 from msgspec.structs import replace
 
+from kvbaton.protocol.prefixes import Prompt
 from kvbaton.protocol.transfer import Receipt
 from kvbaton.router import meter
+from kvbaton.router.placement import Worker
 from kvbaton.router.speeds import TINY_TOKENS, Speeds
-from tests.router.fake_worker import COMPATIBILITY, PROMPT_TOKENS, FakeWorker, fail_transfer, reply
+from tests.router.fake_worker import (
+    COMPATIBILITY,
+    PROMPT_TOKENS,
+    FakeWorker,
+    descriptor,
+    fail_transfer,
+    reply,
+)
 from tests.router.rig import eventually
 
 SLOW, FAST = Receipt(None, 530, 1000, 1e6), Receipt(None, 530, 1000, 1e-9)
@@ -124,3 +133,18 @@ def test_a_slow_link_is_shunned_without_auto(start, eager):
         return len(slow.calls) == before > 0
 
     eventually(shunned)
+
+
+@pytest.mark.parametrize(
+    ("usage", "computed"),
+    [
+        ({"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 900}}, 200),
+        ({"input_tokens": 1000, "input_tokens_details": {"cached_tokens": 900}}, 200),
+        ({"input_tokens": 40, "cache_read_input_tokens": 900, "cache_creation_input_tokens": 60}, 200),
+        ({"prompt_tokens": 1000, "prompt_tokens_details": None}, 2000),
+    ],
+    ids=["completion", "response", "message", "no details"],
+)
+def test_prefills_pace_leaves_out_its_hits_in_every_api(usage, computed):
+    prefill = Worker("p", "", descriptor("prefill"), prompt=Prompt(2000))
+    assert meter._computed(prefill, json.dumps({"usage": usage}).encode()) == computed
