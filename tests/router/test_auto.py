@@ -1,5 +1,7 @@
 """`auto` through a real router. Receipts give speeds so extreme that no machine's own can change a choice."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 
