@@ -21,6 +21,7 @@ Events = AsyncGenerator[str, None]
 
 _CLIENT_TOOLS = ("function", "custom", "namespace")
 _rank: ContextVar[int | None] = ContextVar("rank", default=None)
+_counting = ContextVar("counting", default=False)
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,22 @@ async def chat_for_message(original: Callable[..., Any], request: Any, raw_reque
     for choice in getattr(answer, "choices", ()):
         choice.message.tool_calls = []  # vLLM would parse that token as a forced tool's whole arguments
     return answer
+
+
+async def count_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """In place of the method that answers `/v1/messages/count_tokens`."""
+    entered = _counting.set(True)
+    try:
+        return await original(*args, **kwargs)
+    finally:
+        _counting.reset(entered)
+
+
+def render_chat(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """In place of the renderer's. A count would mark its media as sent to an engine that never got them."""
+    if _counting.get():
+        kwargs["skip_mm_cache"] = True
+    return original(*args, **kwargs)
 
 
 def _keep_stateless(handler: Any, request: Any) -> None:

@@ -228,7 +228,10 @@ def _resume_answers(state: Any) -> None:
 
 
 def _frame_named_streams(state: Any) -> None:
-    """vLLM's Responses and Messages routes hide a failed hand-over, a preemption and an abort."""
+    """vLLM's Responses and Messages routes hide a failed hand-over, a preemption and an abort.
+
+    And to count a message's tokens makes the next request with one of its images fail.
+    """
     from vllm.entrypoints.openai.responses import api_router
 
     from kvbaton.engine import apis
@@ -237,6 +240,9 @@ def _frame_named_streams(state: Any) -> None:
     if messages := getattr(state, "anthropic_serving_messages", None):
         messages.create_messages = partial(apis.create_message, messages, messages.create_messages)
         messages.create_chat_completion = partial(apis.chat_for_message, messages.create_chat_completion)
+        messages.count_tokens = partial(apis.count_tokens, messages.count_tokens)
+        renderer = messages.online_renderer
+        renderer.render_chat = partial(apis.render_chat, renderer.render_chat)
     if responses := getattr(state, "openai_serving_responses", None):
         write = api_router._convert_stream_to_sse_events
         api_router._convert_stream_to_sse_events = partial(apis.written, write)

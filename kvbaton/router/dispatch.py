@@ -5,7 +5,7 @@ short later comes back through `resume.py`.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
@@ -98,6 +98,9 @@ class Dispatcher:
         """Whether some ready worker may run this request by itself."""
         return self.choices.whole(self.choices.candidates(request.fields)) is not None
 
+    def prompt_of(self, request: legs.Request) -> Awaitable[Prompt]:
+        return self.prompts.of(request, self.fleet.members.values(), wanted=self.meter.chooses_route)
+
     async def dispatch(
         self,
         request: legs.Request,
@@ -113,7 +116,7 @@ class Dispatcher:
         with that worker's weights. A `warm` prefill worker has computed the prompt before, and comes first.
         Those that were `lost` count toward what the request may kill.
         """
-        prompt = await self.prompts.of(request, self.fleet.members.values(), wanted=self.meter.chooses_route)
+        prompt = request.prompt or await self.prompt_of(request)
         toll = Toll(self.fleet, lost, lambda names: self.choices.can_serve(began, without=names))
         attempts = _Attempts(request, prompt, scope, began, toll, list(avoid), warm)
         reply = await self._serve(attempts)

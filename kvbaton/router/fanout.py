@@ -43,7 +43,13 @@ class Fanout:
     async def begin(self) -> Answer:
         """Waits for every part, so that a refusal of any is the whole answer."""
         self._scope.callback(self._cancel)
-        self._tasks = [asyncio.create_task(self._run(*each)) for each in enumerate(self._parts.requests)]
+        requests, choices = self._parts.requests, self._parts.choices
+        # It may take a worker's tokenizer, so the choices of a prompt share it.
+        prompts = await asyncio.gather(*map(self._dispatcher.prompt_of, requests[::choices]))
+        self._tasks = [
+            asyncio.create_task(self._run(index, replace(request, prompt=prompts[index // choices])))
+            for index, request in enumerate(requests)
+        ]
         replies: dict[int, Reply] = {}
         while len(replies) < len(self._tasks):
             index, reply = _unless_failed(await self._begun.get())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from kvbaton.protocol.prefixes import Prompt
 from kvbaton.protocol.transfer import DecodeParams, ExportParams, PrefillParams
 from kvbaton.router import errors
 from kvbaton.router.body import Fields, field
@@ -40,6 +41,7 @@ class Request:
     headers: Mapping[str, str]  # those that go on to the engines
     # Gives a new id for a file of the prompt's hidden states on a prefill worker. None if none is wanted.
     name_export: Callable[[Worker], str] | None = None
+    prompt: Prompt | None = None  # for placement, if it has been worked out already
 
 
 def prefill_leg(request: Request, params: PrefillParams) -> bytes:

@@ -1,4 +1,4 @@
-"""The whole API on real fleets of other kinds: with an adapter, vLLM's connector, and hidden states."""
+"""The whole API on real fleets of other kinds: with an adapter, vLLM's connector, hidden states, images."""
 
 import json
 
@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import engines, models
+from tests.engine import pictures
 from tests.engines import CHUNKED, MODEL, Wanted
 from tests.router import clients
 from tests.router.test_fidelity import CHAT, comparable, salted
@@ -105,3 +106,20 @@ def test_responses_and_messages_name_their_hidden_states(pool, tmp_path):
                 for answer in (whole, first.get("response") or first["message"]):
                     file = load_file(answer["kv_transfer_params"]["hidden_states_path"])
                     assert len(file["hidden_states"]) == prompt_tokens(whole)
+
+
+@pytest.mark.engine(turn=8)
+def test_an_image_can_be_sent_after_its_tokens_were_counted(pool, tmp_path):
+    pool.empty()
+    own = engines.Pool(lambda name: pictures.make(tmp_path / name), tmp_path)
+    source = {"type": "url", "url": pictures.data_url(pictures.picture(0))}
+    content = [{"type": "image", "source": source}, {"type": "text", "text": "What is it?"}]
+    body = {"model": MODEL, "messages": [{"role": "user", "content": content}]}
+    try:
+        with engines.router([], own.get(Wanted("decode", args=pictures.ARGS)), split="never") as url:
+            _, counted = engines.call(f"{url}{clients.MESSAGES}/count_tokens", body)
+            answer = clients.ask(url, body | {"max_tokens": 2})
+            assert prompt_tokens(answer) == counted["input_tokens"]
+            assert not engines.metrics(url)("kvbaton_router_failures_total")
+    finally:
+        own.empty()

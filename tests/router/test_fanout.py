@@ -7,6 +7,7 @@ import pytest
 
 from kvbaton.router import body, legs, merge, resume
 from kvbaton.router.errors import ApiError
+from kvbaton.router.prompts import Prompts
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import DONE, PROMPT_TOKENS, TEXT, WORDS, FakeWorker
 from tests.router.rig import eventually
@@ -172,3 +173,15 @@ def test_hidden_states_are_exported_once_for_each_prompt(start):
     exports = [call for call in prefill.calls if "export_id" in call.params]
     assert [call.body["prompt"] for call in exports] == ["a", "b"]
     assert answer.kv_transfer_params["hidden_states_paths"] == [path(call) for call in exports]
+
+
+def test_the_choices_of_a_prompt_share_what_placement_learns_of_it(rig, monkeypatch):
+    asked, of = [], Prompts.of
+
+    def counted(self, request, *args, **kwargs):
+        asked.append(body.field(request.fields, "prompt"))
+        return of(self, request, *args, **kwargs)
+
+    monkeypatch.setattr(Prompts, "of", counted)
+    assert len(rig.create(prompt=["a", "b"], n=3).choices) == 6
+    assert asked == ["a", "b"]
