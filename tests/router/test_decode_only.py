@@ -18,7 +18,7 @@ import tokenizers
 
 from kvbaton.cli.activity import activity_of
 from kvbaton.cli.guard import GRACE_SECONDS
-from kvbaton.router import resume
+from kvbaton.router import admission, resume
 from tests import engines
 from tests.engines import Wanted
 from tests.router import fake_worker as fake
@@ -118,6 +118,12 @@ def parsed(pool, with_parsers):
         yield servers
 
 
+@pytest.fixture
+def crowded(monkeypatch):
+    """The router too admits all that comes. It would otherwise keep the cache from ever filling."""
+    monkeypatch.setattr(admission, "vacancies", lambda members, taken, wanted: wanted)
+
+
 def preempted(body, after, **more):
     return salted(body | {"vllm_xargs": {"preempt_after": after, **more}})
 
@@ -159,7 +165,7 @@ def assert_same_events(ours, plain):
     return joined(ours)
 
 
-def test_answers_survive_a_full_cache_and_a_failed_handover(servers):
+def test_answers_survive_a_full_cache_and_a_failed_handover(servers, crowded):
     long = {"max_tokens": 150, "ignore_eos": True}
     bodies = [salted(prompt | long | delivery) for prompt in SHORT.values() for delivery in ({}, USAGE)]
     with ThreadPoolExecutor(2 * len(bodies)) as threads:
@@ -319,7 +325,7 @@ def test_text_and_parsers_are_whole_with_a_join_after_every_token(parsed, parsin
 
 
 @pytest.mark.slow
-def test_parsed_streams_survive_a_full_cache(parsed, parsing):
+def test_parsed_streams_survive_a_full_cache(parsed, parsing, crowded):
     text = CALL.replace("Wohin?", "Wohin, und warum? " * 12)
     body = SHORT["chat"] | {
         "tools": TOOLS,
