@@ -2,13 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 
 from kvbaton.router.body import Fields, field, raw, split_object
 from kvbaton.router.errors import ApiError, WorkerError
 from kvbaton.router.fleet import Fleet
+from kvbaton.router.member import Member
 from kvbaton.router.placement import Worker
 from kvbaton.router.upstream import Upstream
 
@@ -23,6 +26,7 @@ class _Listed(msgspec.Struct):
     data: list[Fields]
 
 
+_Named = TypeVar("_Named", Worker, Member)
 Cards = dict[str, Fields]  # by the model's name
 Survey = dict[str, tuple[Fields, Cards]]  # by the worker's id: its whole answer, and the cards in it
 
@@ -34,7 +38,7 @@ class Directory:
         self._round: asyncio.Task[Survey] | None = None
         self._began = -_PAUSE_SECONDS
 
-    def holders(self, fields: Fields, workers: list[Worker]) -> list[Worker]:
+    def holders(self, fields: Fields, workers: Iterable[_Named]) -> list[_Named]:
         """Those that had the request's model when `find` last looked for it. Empty if it has not lately."""
         if not self._found or not isinstance(name := field(fields, "model"), str) or name not in self._found:
             return []

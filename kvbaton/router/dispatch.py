@@ -99,7 +99,9 @@ class Dispatcher:
         return self.choices.whole(self.choices.candidates(request.fields)) is not None
 
     def prompt_of(self, request: legs.Request) -> Awaitable[Prompt]:
-        return self.prompts.of(request, self.fleet.members.values(), wanted=self.meter.chooses_route)
+        everyone = self.fleet.members.values()
+        members = self.choices.directory.holders(request.fields, everyone) or everyone
+        return self.prompts.of(request, members, wanted=self.meter.chooses_route)
 
     async def dispatch(
         self,

@@ -10,12 +10,12 @@ from prometheus_client.registry import Collector
 from kvbaton.protocol.descriptor import Role
 from kvbaton.router.admission import Gate
 from kvbaton.router.fleet import Fleet
+from kvbaton.router.part import Cut
 
 Outcome = Literal["served", "refused", "shed", "failed", "cancelled"]
 Stage = Literal["prefill", "transfer", "decode", "whole", "stream", "export"]
 Reason = Literal["unsplittable", "no_pair", "failed", "leg_refused"]
 Recovery = Literal["resumed", "restarted", "failed"]
-Cut = Literal["preemption", "interruption"]  # what ended an answer early
 
 _COUNTERS = {
     "requests": ("outcome", get_args(Outcome), "Completion requests, by how they ended."),

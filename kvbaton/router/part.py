@@ -1,10 +1,12 @@
 """One engine's part of an answer: which of its events the client may have, and how it ended. No I/O."""
 
 import re
+from typing import Literal
 
 from kvbaton.protocol.resume import OBSTACLE
 from kvbaton.router import events
-from kvbaton.router.metrics import Cut
+
+Cut = Literal["preemption", "interruption"]  # what ended an answer early
 
 # A quote inside a JSON string is escaped, so generated text can match none of these.
 _FINISH = b'"finish_reason":"'

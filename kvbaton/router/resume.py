@@ -22,7 +22,8 @@ from kvbaton.router.dispatch import Dispatcher, Reply
 from kvbaton.router.errors import ApiError, error_json
 from kvbaton.router.exports import Exports
 from kvbaton.router.faults import described
-from kvbaton.router.metrics import Cut, Recovery
+from kvbaton.router.metrics import Recovery
+from kvbaton.router.part import Cut
 from kvbaton.router.placement import Worker
 from kvbaton.router.upstream import Answer, Outlet
 
