@@ -23,14 +23,14 @@ import uvloop
 from kvbaton.protocol import prefixes
 from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility, Descriptor, Prefixes, Role
 from kvbaton.protocol.prefixes import STRIDE, Prompt, Update
-from kvbaton.router import body, legs
-from kvbaton.router.choices import Choices
-from kvbaton.router.directory import Directory
-from kvbaton.router.fleet import Fleet
-from kvbaton.router.member import Member
-from kvbaton.router.prompts import Prompts
-from kvbaton.router.roster import Listing
-from kvbaton.router.upstream import Upstream
+from kvbaton.router.answering.choices import Choices
+from kvbaton.router.formats import body, legs
+from kvbaton.router.workers.directory import Directory
+from kvbaton.router.workers.fleet import Fleet
+from kvbaton.router.workers.member import Member
+from kvbaton.router.workers.prompts import Prompts
+from kvbaton.router.workers.roster import Listing
+from kvbaton.router.workers.upstream import Upstream
 
 WORKERS, TOKENS, CACHE_TOKENS, ROUNDS = 256, 100_000, 1 << 20, 100
 SECRET, MODEL = b"benchmark", "model"

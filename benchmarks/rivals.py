@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from kvbaton.capacity.simulator import Policy
-from kvbaton.router.placement import Pair, Worker
+from kvbaton.router.policy.placement import Pair, Worker
 
 Choice = Callable[[list[Worker]], Worker]
 _REQUESTS = attrgetter("inflight", "last_turn")

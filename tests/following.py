@@ -10,13 +10,14 @@ import msgspec
 
 from kvbaton.protocol.descriptor import Descriptor
 from kvbaton.protocol.routes import DESCRIPTOR_PATH
-from kvbaton.router import body, prompts
-from kvbaton.router.feed import Feeds
-from kvbaton.router.index import PrefixIndex
-from kvbaton.router.legs import COMPLETIONS_PATH, Request
-from kvbaton.router.member import Member
-from kvbaton.router.roster import Listing
-from kvbaton.router.upstream import Upstream
+from kvbaton.router.formats import body
+from kvbaton.router.formats.legs import COMPLETIONS_PATH, Request
+from kvbaton.router.policy.index import PrefixIndex
+from kvbaton.router.workers import prompts
+from kvbaton.router.workers.feed import Feeds
+from kvbaton.router.workers.member import Member
+from kvbaton.router.workers.roster import Listing
+from kvbaton.router.workers.upstream import Upstream
 from tests import engines
 
 

@@ -10,9 +10,9 @@ from kvbaton.capacity.trace import Arrival, Trace
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility, Descriptor, Role
 from kvbaton.protocol.prefixes import Prompt
-from kvbaton.router.index import PrefixIndex
-from kvbaton.router.load import Claim, Load
-from kvbaton.router.placement import Pair, Worker, place_pair, place_whole, seen
+from kvbaton.router.policy.index import PrefixIndex
+from kvbaton.router.policy.load import Claim, Load
+from kvbaton.router.policy.placement import Pair, Worker, place_pair, place_whole, seen
 
 # From a change in a cache to the router's knowing of it.
 REPORT_SECONDS = 0.1

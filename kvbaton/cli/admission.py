@@ -14,7 +14,7 @@ from kvbaton.cli import report
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.probe import ProbeResult
 from kvbaton.protocol.transfer import Codec
-from kvbaton.router.fleet import Fleet
+from kvbaton.router.workers.fleet import Fleet
 
 POLL_SECONDS = 0.25
 RETRY_SECONDS = 1.0

@@ -14,7 +14,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from kvbaton.protocol.cluster import API_KEY_VARIABLE, ERROR_PREFIX
 from kvbaton.protocol.probe import ProbeResult
-from kvbaton.router import logs
+from kvbaton.router.door import logs
 
 READY = "ready"
 # Kubernetes keeps the last 2048 bytes of a failed container's output, and an error must fit them whole.

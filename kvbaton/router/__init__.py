@@ -1,1 +1,1 @@
-"""The OpenAI-compatible front door. A request goes through `app`, `relay`, `dispatch` and `handover`."""
+"""The router. A request goes through `door.app`, `door.relay`, `answering.dispatch` and its `handover`."""

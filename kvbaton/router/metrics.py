@@ -8,9 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvbaton.protocol.descriptor import Role
-from kvbaton.router.admission import Gate
-from kvbaton.router.fleet import Fleet
-from kvbaton.router.part import Cut
+from kvbaton.router.formats.part import Cut
+from kvbaton.router.workers.admission import Gate
+from kvbaton.router.workers.fleet import Fleet
 
 Outcome = Literal["served", "refused", "shed", "failed", "cancelled"]
 Stage = Literal["prefill", "transfer", "decode", "whole", "stream", "export"]

@@ -9,22 +9,22 @@ from dataclasses import dataclass
 
 from kvbaton.protocol.cluster import SETTLE_SECONDS
 from kvbaton.protocol.transfer import codecs_of
-from kvbaton.router import roster
-from kvbaton.router.admission import Gate
-from kvbaton.router.app import front_door
-from kvbaton.router.choices import Choices
+from kvbaton.router.answering.choices import Choices
+from kvbaton.router.answering.dispatch import Dispatcher
+from kvbaton.router.answering.handover import Handovers
+from kvbaton.router.answering.meter import Meter
+from kvbaton.router.answering.quarantine import Quarantine
 from kvbaton.router.config import RouterConfig
-from kvbaton.router.directory import Directory
-from kvbaton.router.dispatch import Dispatcher
-from kvbaton.router.fleet import Fleet
-from kvbaton.router.handover import Handovers
-from kvbaton.router.listener import Listener
-from kvbaton.router.meter import Meter
+from kvbaton.router.door.app import front_door
+from kvbaton.router.door.listener import Listener
+from kvbaton.router.door.routes import control_routes
 from kvbaton.router.metrics import Metrics
-from kvbaton.router.prompts import Prompts
-from kvbaton.router.quarantine import Quarantine
-from kvbaton.router.routes import control_routes
-from kvbaton.router.upstream import Upstream
+from kvbaton.router.workers import roster
+from kvbaton.router.workers.admission import Gate
+from kvbaton.router.workers.directory import Directory
+from kvbaton.router.workers.fleet import Fleet
+from kvbaton.router.workers.prompts import Prompts
+from kvbaton.router.workers.upstream import Upstream
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ async def _dispatching(config: RouterConfig) -> AsyncIterator[Dispatcher]:
     quarantine = Quarantine(handovers, splits=splits)
     async with upstream, fleet.polling(), quarantine.watching(), meter.measuring(), AsyncExitStack() as stack:
         if config.discovery:
-            from kvbaton.router.discovery import discovering  # Kubernetes' client is slow to import
+            from kvbaton.router.workers.discovery import discovering  # Kubernetes' client is slow to import
 
             await stack.enter_async_context(discovering(config.discovery, fleet))
         else:

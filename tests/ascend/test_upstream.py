@@ -5,8 +5,8 @@ import json
 import pytest
 
 from kvbaton.protocol.transfer import PrefillParams
-from kvbaton.router import pull
-from kvbaton.router.placement import Worker
+from kvbaton.router.formats import pull
+from kvbaton.router.policy.placement import Worker
 from kvbaton.spec.connector import connector_ports
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.launch import Machine, launch

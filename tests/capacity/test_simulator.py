@@ -11,7 +11,7 @@ from kvbaton.capacity.engine import Profile
 from kvbaton.capacity.simulator import routers_policy, simulate
 from kvbaton.capacity.trace import Arrival, Trace
 from kvbaton.errors import KvbatonError
-from kvbaton.router.placement import Pair
+from kvbaton.router.policy.placement import Pair
 
 COSTS = Costs(0.004, 0.02, 1e-4, 3e-9, 5e-4, 2e-7, 0.01, 2e-5)
 BLOCK = 100

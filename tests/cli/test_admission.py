@@ -7,7 +7,7 @@ import pytest
 
 from kvbaton.cli import admission
 from kvbaton.errors import KvbatonError
-from kvbaton.router.probe import _DEADLINE_SECONDS as DEADLINE
+from kvbaton.router.answering.probe import _DEADLINE_SECONDS as DEADLINE
 
 
 class Scripted(admission.Admission):

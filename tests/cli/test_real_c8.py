@@ -7,7 +7,7 @@ import httpx
 import openai
 import pytest
 
-from kvbaton.router.probe import PASS_MARK
+from kvbaton.router.answering.probe import PASS_MARK
 from tests.engines import call, metrics, until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

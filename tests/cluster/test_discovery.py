@@ -18,8 +18,8 @@ from kubernetes.aio.config import incluster_config
 from msgspec.structs import replace
 
 from kvbaton.protocol.cluster import ADMITTED, DEPLOYMENT, ENGINE_PORT_NAME, POD_INDEX, REVISION, ROLE
-from kvbaton.router import mirror, upstream
 from kvbaton.router.config import Discovery
+from kvbaton.router.workers import mirror, upstream
 from tests.router import fake_worker as fake
 from tests.router.conftest import loop, start  # noqa: F401
 from tests.router.fake_worker import COMPATIBILITY, TEXT, FakeWorker

@@ -10,7 +10,7 @@ from kvbaton.calibration import measure, scales
 from kvbaton.calibration.model import Model
 from kvbaton.calibration.windows import Window
 from kvbaton.kernels.reference import quantize
-from kvbaton.router.probe import PASS_MARK
+from kvbaton.router.answering.probe import PASS_MARK
 from tests.engine.handover import Attempt, gap, request, saved_cache, tokens
 from tests.engines import PREFILL, PREFILL_3, Wanted, call, metrics, router, wait_idle
 from tests.models import TINY

@@ -9,7 +9,7 @@ import pytest
 
 from kvbaton.engine import determinism
 from kvbaton.errors import KvbatonError
-from kvbaton.router import resume
+from kvbaton.router.answering import resume
 from tests import engines
 from tests.cli.conftest import kvbaton  # noqa: F401
 from tests.router.rig import counts

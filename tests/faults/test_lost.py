@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from kvbaton.router.links import AVOID_SECONDS
+from kvbaton.router.workers.links import AVOID_SECONDS
 from tests.engine.handover import Attempt, request
 from tests.engines import metrics
 from tests.faults.client import UNRESUMABLE, Request

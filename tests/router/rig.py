@@ -12,8 +12,8 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvbaton.router.config import RouterConfig
-from kvbaton.router.roster import Listing
 from kvbaton.router.server import serving
+from kvbaton.router.workers.roster import Listing
 from tests.router.fake_worker import MODEL, SECRET
 
 MESSAGES = [{"role": "user", "content": "Hello"}]

@@ -7,10 +7,10 @@ import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.router.admission import Gate, vacancies
 from kvbaton.router.errors import ApiError
-from kvbaton.router.member import Member
-from kvbaton.router.roster import Listing
+from kvbaton.router.workers.admission import Gate, vacancies
+from kvbaton.router.workers.member import Member
+from kvbaton.router.workers.roster import Listing
 from tests.router.fake_worker import TEXT, FakeWorker, crash, descriptor, wait
 from tests.router.rig import eventually
 
@@ -87,7 +87,7 @@ def test_the_time_to_try_again_is_how_long_the_queue_now_takes(monkeypatch):
         fleet, now = [member(seats=1)], [100.0]
         gate = Gate(lambda: fleet, limit=1)
         with ExitStack() as scope, monkeypatch.context() as patch:
-            patch.setattr("kvbaton.router.admission.time.monotonic", lambda: now[0])
+            patch.setattr("kvbaton.router.workers.admission.time.monotonic", lambda: now[0])
             await gate.enter(scope)
             waiter = asyncio.create_task(gate.enter(scope))
             await asyncio.sleep(0)

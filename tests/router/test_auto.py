@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from kvbaton.protocol.prefixes import Prompt
 from kvbaton.protocol.transfer import Receipt
-from kvbaton.router import meter
-from kvbaton.router.placement import Worker
-from kvbaton.router.speeds import TINY_TOKENS, Speeds
+from kvbaton.router.answering import meter
+from kvbaton.router.policy.placement import Worker
+from kvbaton.router.policy.speeds import TINY_TOKENS, Speeds
 from tests.router.fake_worker import (
     COMPATIBILITY,
     PROMPT_TOKENS,

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton.router import body
 from kvbaton.router.errors import ApiError
+from kvbaton.router.formats import body
 
 texts = st.text('[]{}"\\,:é', max_size=5)
 values = st.recursive(

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from kvbaton.protocol.transfer import DecodeParams, PrefillParams
-from kvbaton.router.body import MAX_BYTES
+from kvbaton.router.formats.body import MAX_BYTES
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import TEXT, FakeWorker
 from tests.router.rig import eventually

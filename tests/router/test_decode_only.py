@@ -18,7 +18,8 @@ import tokenizers
 
 from kvbaton.cli.activity import activity_of
 from kvbaton.cli.guard import GRACE_SECONDS
-from kvbaton.router import admission, resume
+from kvbaton.router.answering import resume
+from kvbaton.router.workers import admission
 from tests import engines
 from tests.engines import Wanted
 from tests.router import fake_worker as fake

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvbaton.router import directory
+from kvbaton.router.workers import directory
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import MODEL
 from tests.router.rig import eventually

@@ -4,7 +4,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton.router import events, rewrite
+from kvbaton.router.formats import events, rewrite
 from tests.router.fake_worker import event
 
 lookalikes = st.sampled_from(

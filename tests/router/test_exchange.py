@@ -12,10 +12,10 @@ import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.router import pool
 from kvbaton.router.errors import LateError, NotListeningError, WorkerError
-from kvbaton.router.exchange import Connection, Exchange
-from kvbaton.router.upstream import Upstream
+from kvbaton.router.workers import pool
+from kvbaton.router.workers.exchange import Connection, Exchange
+from kvbaton.router.workers.upstream import Upstream
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"

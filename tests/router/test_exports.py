@@ -6,7 +6,7 @@ import json
 import pytest
 from aiohttp import web
 
-from kvbaton.router import body, legs
+from kvbaton.router.formats import body, legs
 from tests.router import fake_worker
 from tests.router.fake_worker import TEXT, FakeWorker, completion, fail_transfer, hang_up
 from tests.router.rig import eventually
@@ -62,7 +62,7 @@ def test_a_stream_waits_for_the_file_and_names_it_in_its_first_event(start, chat
         await asyncio.sleep(0.2)
         return await export(call)
 
-    monkeypatch.setattr("kvbaton.router.prefill_leg.GRACE_SECONDS", 0.01)
+    monkeypatch.setattr("kvbaton.router.answering.prefill_leg.GRACE_SECONDS", 0.01)
     rig = start([exporter(slow_disk)])
     first, *rest = (event.model_extra for event in rig.create(chat, stream=True))
     (leg,) = rig.prefill.calls

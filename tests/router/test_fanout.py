@@ -5,9 +5,10 @@ import json
 
 import pytest
 
-from kvbaton.router import body, legs, merge, resume
+from kvbaton.router.answering import resume
 from kvbaton.router.errors import ApiError
-from kvbaton.router.prompts import Prompts
+from kvbaton.router.formats import body, legs, merge
+from kvbaton.router.workers.prompts import Prompts
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import DONE, PROMPT_TOKENS, TEXT, WORDS, FakeWorker
 from tests.router.rig import eventually

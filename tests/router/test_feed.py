@@ -7,8 +7,8 @@ import msgspec
 import pytest
 
 from kvbaton.protocol.prefixes import STRIDE, Prompt, Update
-from kvbaton.router import prompts
-from kvbaton.router.legs import CHAT_PATH
+from kvbaton.router.formats.legs import CHAT_PATH
+from kvbaton.router.workers import prompts
 from tests.following import Following
 from tests.router.fake_worker import MODEL, REPORTS, SECRET, FakeWorker, rendered, wait
 from tests.router.rig import eventually

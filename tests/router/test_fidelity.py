@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from kvbaton.protocol.routes import TRANSFERS_PATH
-from kvbaton.router.probe import PASS_MARK
+from kvbaton.router.answering.probe import PASS_MARK
 from tests import engines
 from tests.engine.handover import Attempt
 from tests.engines import MAX_MODEL_LEN, MODEL

@@ -2,8 +2,8 @@
 
 import gc
 
-from kvbaton.router.legs import Request
-from kvbaton.router.relay import Relay
+from kvbaton.router.door.relay import Relay
+from kvbaton.router.formats.legs import Request
 from tests.router import fake_worker as fake
 from tests.router.rig import eventually
 
@@ -14,7 +14,7 @@ ENDINGS = {
 
 
 def test_a_request_is_freed_as_it_ends_however_it_ends(start, monkeypatch):
-    monkeypatch.setattr("kvbaton.router.prefill_leg.GRACE_SECONDS", 0.01)
+    monkeypatch.setattr("kvbaton.router.answering.prefill_leg.GRACE_SECONDS", 0.01)
     monkeypatch.setattr("logging.Logger.isEnabledFor", lambda *_: False)  # pytest keeps the records
     rig = start(2, 2)
 

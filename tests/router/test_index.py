@@ -5,8 +5,8 @@ import random
 import pytest
 
 from kvbaton.protocol.prefixes import UNKNOWN, Prompt
-from kvbaton.router import index as module
-from kvbaton.router.index import PrefixIndex
+from kvbaton.router.policy import index as module
+from kvbaton.router.policy.index import PrefixIndex
 
 A, B = ("a", 0), ("a", 1)
 

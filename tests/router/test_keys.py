@@ -7,9 +7,9 @@ import os
 import pytest
 
 from kvbaton.errors import KvbatonError
-from kvbaton.router import keys as module
-from kvbaton.router.keys import Keys, read_keys
-from kvbaton.router.legs import GENERATION_PATHS
+from kvbaton.router.door import keys as module
+from kvbaton.router.door.keys import Keys, read_keys
+from kvbaton.router.formats.legs import GENERATION_PATHS
 from tests.router.rig import eventually
 
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from kvbaton.protocol.transfer import DecodeParams, PrefillParams
-from kvbaton.router import body, legs
-from kvbaton.router.legs import CHAT_PATH, COMPLETIONS_PATH
+from kvbaton.router.formats import body, legs
+from kvbaton.router.formats.legs import CHAT_PATH, COMPLETIONS_PATH
 
 
 def request(fields, path=COMPLETIONS_PATH):

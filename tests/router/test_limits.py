@@ -11,8 +11,8 @@ import urllib.request
 
 import pytest
 
-from kvbaton.router import connection as limits
-from kvbaton.router import listener, room
+from kvbaton.router.door import connection as limits
+from kvbaton.router.door import listener, room
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import TEXT
 from tests.router.rig import eventually
@@ -252,7 +252,7 @@ def test_the_file_limit_is_raised_and_what_it_allows_is_said():
     hard = min(1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     script = f"""
 import resource
-from kvbaton.router.room import Room
+from kvbaton.router.door.room import Room
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, {hard}))
 print(Room().requests, *resource.getrlimit(resource.RLIMIT_NOFILE))
 """

@@ -14,8 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvbaton.cli import report
-from kvbaton.router import faults, legs, logs
-from kvbaton.router.upstream import Answer
+from kvbaton.router.answering import faults
+from kvbaton.router.door import logs
+from kvbaton.router.formats import legs
+from kvbaton.router.workers.upstream import Answer
 from tests.router import fake_worker as fake
 
 PRIVATE = "confidential"
@@ -44,17 +46,17 @@ def test_whatever_an_engine_says_is_left_out(words, times):
     words *= times
     answer = Answer(500, [], json.dumps(fake.error(500, words)).encode(), 500)
     cause = faults.described(SimpleNamespace(id="decode-0"), answer)
-    line = formatted("kvbaton.router.dispatch", f"{cause}, and then {cause}.")
+    line = formatted("kvbaton.router.answering.dispatch", f"{cause}, and then {cause}.")
     assert line == "decode-0 answered 500, and then decode-0 answered 500."
 
 
 def test_a_message_is_one_line():
-    assert formatted("kvbaton.router.fleet", "a\nb\r\x1b\u2028ü") == r"a\nb\r\x1b\u2028ü"
+    assert formatted("kvbaton.router.workers.fleet", "a\nb\r\x1b\u2028ü") == r"a\nb\r\x1b\u2028ü"
 
 
 def test_what_kubernetes_says_is_kept():
     said = "the API server answered 403: 'pods is forbidden'"
-    assert formatted("kvbaton.router.mirror", said) == said
+    assert formatted("kvbaton.router.workers.mirror", said) == said
 
 
 def test_errors_that_quote_the_prompt_reach_the_client_and_not_the_log(start, log):
@@ -89,7 +91,7 @@ def test_a_traceback_has_its_frames_and_types_and_no_message(rig, log, monkeypat
         await asyncio.wait([task])
 
     monkeypatch.setattr(legs, "prefill_leg", stumble)
-    monkeypatch.setattr("kvbaton.router.routes.generate_latest", stumble)
+    monkeypatch.setattr("kvbaton.router.door.routes.generate_latest", stumble)
     assert rig.post(json.dumps(REQUEST)).status_code == rig.http.get("/metrics").status_code == 500
     rig.run(leave_to_the_loop())
     gc.collect()

@@ -10,9 +10,9 @@ from kvbaton.decode_worker.claims import Claims
 from kvbaton.kv_transfer.machine import Timing
 from kvbaton.protocol.messages import Prompt
 from kvbaton.protocol.transfer import DecodeParams
-from kvbaton.router import fleet, links, upstream
-from kvbaton.router.fleet import DOUBTED_BEATS, DOWN_BEATS, LOST_BEATS, LOST_BEATS_NOT_LISTENING
-from kvbaton.router.toll import MAX_LOSSES
+from kvbaton.router.answering.toll import MAX_LOSSES
+from kvbaton.router.workers import fleet, links, upstream
+from kvbaton.router.workers.fleet import DOUBTED_BEATS, DOWN_BEATS, LOST_BEATS, LOST_BEATS_NOT_LISTENING
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import TEXT, FakeWorker
 from tests.router.rig import eventually

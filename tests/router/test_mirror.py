@@ -8,7 +8,7 @@ import time
 import pytest
 from aiohttp import web
 
-from kvbaton.router import mirror, roster
+from kvbaton.router.workers import mirror, roster
 from tests.router.process import command, environment
 from tests.router.rig import eventually
 

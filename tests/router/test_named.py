@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvbaton.protocol.resume import ENDING, FIELD
-from kvbaton.router import body, events, legs, named, pull, resume
+from kvbaton.router.answering import resume
+from kvbaton.router.formats import body, events, legs, named, pull
 from tests.router import clients, fake_named
 from tests.router import fake_worker as fake
 from tests.router.clients import MESSAGES, RESPONSES

@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from kvbaton.router import resume
+from kvbaton.router.answering import resume
 from tests import engines
 from tests.router import clients
 from tests.router import test_decode_only as decode_only

@@ -8,7 +8,8 @@ from itertools import accumulate, pairwise
 
 import pytest
 
-from kvbaton.router import events, relay
+from kvbaton.router.door import relay
+from kvbaton.router.formats import events
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import DONE, marked
 from tests.router.rig import eventually

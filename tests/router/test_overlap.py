@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from msgspec.structs import replace
 
-from kvbaton.router import prefill_leg
+from kvbaton.router.answering import prefill_leg
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import COMPATIBILITY, TEXT, FakeWorker
 from tests.router.rig import eventually

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from kvbaton.protocol.prefixes import Prompt
-from kvbaton.router.load import FIRST_WINDOW, Claim, Load
-from kvbaton.router.placement import Worker, place_decode, place_linked, place_pair, place_whole, seen
+from kvbaton.router.policy.load import FIRST_WINDOW, Claim, Load
+from kvbaton.router.policy.placement import Worker, place_decode, place_linked, place_pair, place_whole, seen
 from tests.router.fake_worker import COMPATIBILITY, descriptor
 
 

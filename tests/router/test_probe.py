@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvbaton.protocol.transfer import Receipt
-from kvbaton.router.probe import logprob_gap
+from kvbaton.router.answering.probe import logprob_gap
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import COMPATIBILITY, FakeWorker
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from kvbaton.router import quarantine
+from kvbaton.router.answering import quarantine
 from tests.router.fake_worker import TEXT, FakeWorker, answer, fail_transfer, reply, wait
 from tests.router.rig import eventually
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from kvbaton.protocol.resume import FIELD, STOPPED
-from kvbaton.router import events, resume
+from kvbaton.router.answering import resume
+from kvbaton.router.formats import events
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import DONE, TEXT, WORDS, FakeWorker, marked, preemption
 from tests.router.rig import eventually

@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from kvbaton.router import fleet
+from kvbaton.router.workers import fleet
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import COMPATIBILITY, MODEL, TEXT, FakeWorker
 from tests.router.rig import eventually

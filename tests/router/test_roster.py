@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from kvbaton.protocol.cluster import ADMITTED, DEPLOYMENT, POD_INDEX, REVISION, ROLE
-from kvbaton.router import roster
-from kvbaton.router.roster import Listing
+from kvbaton.router.workers import roster
+from kvbaton.router.workers.roster import Listing
 
 LABELS = {DEPLOYMENT: "chat", ROLE: "decode", REVISION: "r1"}
 PORTS = [{"name": "control", "containerPort": 8201}, {"name": "engine", "containerPort": 8200}]

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from kvbaton.protocol.prefixes import Prompt
 from kvbaton.protocol.transfer import Receipt
-from kvbaton.router import speeds, split
-from kvbaton.router.curve import Curve
-from kvbaton.router.placement import Pair, Worker, place_pair
-from kvbaton.router.speeds import TINY_TOKENS, Plan, Speeds, process
+from kvbaton.router.policy import speeds, split
+from kvbaton.router.policy.curve import Curve
+from kvbaton.router.policy.placement import Pair, Worker, place_pair
+from kvbaton.router.policy.speeds import TINY_TOKENS, Plan, Speeds, process
 from tests.router.fake_worker import COMPATIBILITY, descriptor
 
 DETERMINISTIC = replace(COMPATIBILITY, deterministic=True)

@@ -3,7 +3,7 @@
 import anthropic
 import pytest
 
-from kvbaton.router.dispatch import Dispatcher
+from kvbaton.router.answering.dispatch import Dispatcher
 from tests import engines
 from tests.engines import MAX_MODEL_LEN, MODEL
 from tests.router import clients, fake_named

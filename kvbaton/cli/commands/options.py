@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import API_KEY_VARIABLE
-from kvbaton.router.keys import read_keys
+from kvbaton.router.door.keys import read_keys
 
 CODEC_HELP = "How the cache travels: c8 is int8 and lossy, none is bit for bit, auto goes by the link."
 CONNECTOR_HELP = "Whose code moves the cache: upstream is the engine's own Mooncake connector."

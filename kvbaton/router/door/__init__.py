@@ -1,0 +1,1 @@
+"""The ports: connections and their limits, keys, routes, and the relay of an answer."""

@@ -1,0 +1,144 @@
+"""The routes that are not on the completion path: those of the public port, and those of the control port."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from typing import get_args
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from kvbaton.protocol.cluster import HEALTH_PATH, READY_PATH
+from kvbaton.protocol.descriptor import Role
+from kvbaton.protocol.transfer import Codec
+from kvbaton.router.answering.dispatch import Dispatcher
+from kvbaton.router.answering.probe import probe
+from kvbaton.router.door import tokenizing
+from kvbaton.router.door.asgi import read_body
+from kvbaton.router.errors import ApiError, error_json
+from kvbaton.router.formats import body, legs
+from kvbaton.router.workers.fleet import Fleet
+from kvbaton.router.workers.member import Member
+
+
+def public_routes(dispatcher: Dispatcher, draining: asyncio.Event) -> FastAPI:
+    app = _common_routes(dispatcher, draining, dispatcher.can_serve)
+    tokenizer = tokenizing.Tokenizing(dispatcher)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(dispatcher.metrics), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return _json(await dispatcher.choices.directory.listing())
+
+    async def tokenize(request: Request) -> Response:
+        fields = body.parse(await read_body(request.scope, request.receive))
+        asked = legs.Request(request.scope["path"], fields, {"content-type": "application/json"})
+        answer = await tokenizer.answer(asked)
+        return _json(answer.body, answer.status)
+
+    for path in tokenizing.PATHS:
+        app.post(path)(tokenize)
+
+    @app.api_route(legs.RESPONSES_PATH + "/{_:path}", methods=["GET", "POST", "DELETE"])
+    async def stored_response() -> Response:
+        raise ApiError(404, "kvbaton stores no responses, and serves only `POST /v1/responses`.")
+
+    return app
+
+
+def control_routes(dispatcher: Dispatcher, draining: asyncio.Event) -> FastAPI:
+    """Here a router with nothing to serve with is ready too, since the first revision is probed through it.
+
+    One that cannot reach the workers that there are is not, so it never displaces a router that can.
+    """
+    return _common_routes(
+        dispatcher, draining, lambda: dispatcher.can_serve() or dispatcher.fleet.reaches_all()
+    )
+
+
+def _common_routes(dispatcher: Dispatcher, draining: asyncio.Event, is_ready: Callable[[], bool]) -> FastAPI:
+    fleet = dispatcher.fleet
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+
+    @app.exception_handler(ApiError)
+    async def api_error(request: Request, error: ApiError) -> Response:
+        status, headers, content = error.response(request.scope["path"])
+        return Response(content, status, {name.decode(): value.decode() for name, value in headers})
+
+    @app.exception_handler(ClientDisconnect)
+    async def left(_: Request, __: ClientDisconnect) -> Response:
+        return Response(status_code=400)  # which nobody reads
+
+    @app.exception_handler(HTTPException)
+    async def http_error(request: Request, error: HTTPException) -> Response:
+        content = error_json(error.status_code, error.detail, request.scope["path"])
+        return Response(content, error.status_code, error.headers, "application/json")
+
+    @app.get(HEALTH_PATH)
+    async def health() -> Response:
+        return Response()
+
+    @app.get(READY_PATH)
+    async def ready() -> Response:
+        if draining.is_set():
+            raise ApiError(503, "The router is draining.")
+        if not fleet.enrolled:
+            raise ApiError(503, "The router has not listed its workers' pods yet; its log has any cause.")
+        if not is_ready():
+            raise ApiError(503, "No worker can serve yet; /fleet has the state of each.")
+        return Response()
+
+    @app.get("/fleet")
+    async def workers() -> Response:
+        return _json(msgspec.json.encode({"workers": [_row(member) for member in fleet.members.values()]}))
+
+    @app.post("/probe")
+    async def probe_pair(request: Request) -> Response:
+        fields = body.parse(await read_body(request.scope, request.receive))
+        prefill, decode = _named(fleet, fields, "prefill"), _named(fleet, fields, "decode")
+        handovers = replace(dispatcher.handovers, codec=_codec(fields, dispatcher.handovers.codec))
+        return _json(msgspec.json.encode(await probe(handovers, prefill, decode)))
+
+    return app
+
+
+def _json(content: bytes, status: int = 200) -> Response:
+    return Response(content, status, media_type="application/json")
+
+
+def _row(member: Member) -> dict[str, object]:
+    descriptor = member.descriptor
+    return {
+        "id": member.id,
+        "role": member.role,
+        "url": member.listing.url,
+        "node": descriptor.node if descriptor else None,
+        "tensor_parallel": descriptor.tensor_parallel if descriptor else None,
+        "revision": member.listing.revision or (descriptor.revision if descriptor else None),
+        "state": member.state,
+        "inflight": member.inflight,
+    }
+
+
+def _named(fleet: Fleet, fields: body.Fields, role: Role) -> Member:
+    name = body.field(fields, role)
+    if not isinstance(name, str):
+        raise ApiError(400, f'`{role}` must be a worker\'s id from /fleet, such as "{role}-0".')
+    member = fleet.members.get(name)
+    if member is None or member.role != role:
+        raise ApiError(404, f"There is no {role} worker {name[:80]!r}; /fleet lists the ids.")
+    return member
+
+
+def _codec(fields: body.Fields, default: Codec) -> Codec:
+    asked = body.field(fields, "codec")
+    codecs: tuple[Codec, ...] = get_args(Codec)
+    if asked is not None and asked not in codecs:
+        raise ApiError(400, f"`codec` must be one of {', '.join(codecs)}, or left out.")
+    return asked or default
