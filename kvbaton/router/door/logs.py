@@ -6,7 +6,7 @@ import re
 from kvbaton.protocol import tracebacks
 
 # Those that see requests. The watch of pods does not, and what Kubernetes tells it is worth reading.
-_SERVING = re.compile(r"(kvbaton\.router\.(?!mirror|discovery)|uvicorn|asyncio|aiohttp)")
+_SERVING = re.compile(r"(kvbaton\.router\.(?!workers\.(mirror|discovery))|uvicorn|asyncio|aiohttp)")
 # `faults.described`. The client is told an engine's words, but they may repeat its prompt.
 _QUOTED = re.compile(r"""(answered \d+): (['"])(?:\\.|(?!\2).)*\2?""")
 
