@@ -66,7 +66,8 @@ def test_its_pull_connector_takes_our_flags_and_the_routers_legs(model):
     assert held
     assert params["remote_port"] == connector_ports(spec, "prefill", 8100).start
 
-    reply = json.dumps({"choices": [{"finish_reason": "length"}], "kv_transfer_params": params}).encode()
+    ended = {"choices": [{"finish_reason": "length"}], "usage": {"prompt_tokens": 200}}
+    reply = json.dumps(ended | {"kv_transfer_params": params}).encode()
     asked = request(pull.decode_params(Worker("prefill-0", "", source), "transfer", reply))
     _, config = configured(model, "decode", **fields)
     assert scheduler_half(config).get_num_new_matched_tokens(asked, 0) == (200, True)
