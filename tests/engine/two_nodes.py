@@ -25,6 +25,7 @@ from kvbaton.spec.deployment import Spec
 from kvbaton.spec.launch import Place, launch
 from tests.engine.handover import TOLERANCE, Attempt, gap, request, tokens
 from tests.engines import CHUNKED, MAX_RANKS, SECRET, SMALL, Engine, Wanted, call, metrics, until, wait_idle
+from tests.following import following
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
 
@@ -122,6 +123,16 @@ def check_all_pairs_at_once(prefill, decode, pairs):
     assert decode.received_tokens() - before == 499 * len(attempts)
 
 
+def check_feeds(prefill, decode, pairs):
+    with following(prefill, decode) as view:
+        for first, second in pairs:
+            attempt = Attempt(prefill, decode, request(tokens(300)), ranks=(first, second))
+            attempt.check(sent=299)
+            prompt, both = view.prompt(attempt.body), (first, prefill.workers.data_parallel + second)
+            expected = [256 * (rank in both) for rank in range(len(view.free()))]
+            until(lambda prompt=prompt, held=expected: view.held(prompt) == held, "both ranks' reports")
+
+
 def check_held_and_released(prefill, decode):
     """What an idle prefill engine holds shows in its gauge, and the router can free it on any rank."""
     ranks = range(prefill.workers.data_parallel)
@@ -159,6 +170,7 @@ def main(folder, logs, layout):
         check_descriptor(decode)
         check_each_pair(prefill, decode, pairs)
         check_all_pairs_at_once(prefill, decode, pairs)
+        check_feeds(prefill, decode, pairs)
         check_held_and_released(prefill, decode)
 
     left = [
