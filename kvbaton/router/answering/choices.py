@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from kvbaton.protocol.prefixes import UNKNOWN, Prompt
-from kvbaton.router.formats.body import Fields, field
+from kvbaton.router.formats.body import Fields
 from kvbaton.router.policy.placement import Link, Pair, Worker, place_linked, place_pair, place_whole
 from kvbaton.router.workers.directory import Directory
 from kvbaton.router.workers.fleet import Fleet
@@ -25,8 +25,8 @@ class Choices:
         self, fields: Fields, prompt: Prompt = UNKNOWN, began: Worker | None = None
     ) -> list[Worker]:
         """The ranks in rotation. Where only some have the model that is asked for, those."""
-        workers, name = self._peers(began, prompt), field(fields, "model")
-        named = self.directory.holders(fields, workers) or [w for w in workers if w.model == name]
+        workers = self._peers(began, prompt)
+        named = self.directory.named(fields, workers)
         return named if 0 < len(named) < len(workers) and self._suffice(named) else workers
 
     def pair(

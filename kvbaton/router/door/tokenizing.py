@@ -8,7 +8,6 @@ from kvbaton.router.answering import faults
 from kvbaton.router.answering.dispatch import ATTEMPTS, Dispatcher
 from kvbaton.router.errors import ApiError, WorkerError
 from kvbaton.router.formats import legs, rewrite
-from kvbaton.router.formats.body import field
 from kvbaton.router.policy.placement import Worker
 from kvbaton.router.workers.upstream import Answer
 
@@ -54,8 +53,8 @@ class Tokenizing:
         raise ApiError(503, "No worker is ready; /fleet has the state of each.")
 
     def _place(self, request: legs.Request, tried: set[str]) -> Worker | None:
-        workers, name = self._fleet.snapshot(), field(request.fields, "model")
-        able = self._directory.holders(request.fields, workers) or [w for w in workers if w.model == name]
+        workers = self._fleet.snapshot()
+        able = self._directory.named(request.fields, workers)
         return min(
             (worker for worker in able or workers if worker.id not in tried),
             key=lambda worker: (worker.doubted, self._open[worker.id], worker.inflight),

@@ -48,6 +48,11 @@ class Directory:
             return []
         return [worker for worker in workers if worker.id in ids]
 
+    def named(self, fields: Fields, workers: list[Worker]) -> list[Worker]:
+        """The holders of the request's model, or else those whose served name it is."""
+        name = field(fields, "model")
+        return self.holders(fields, workers) or [worker for worker in workers if worker.model == name]
+
     async def find(self, fields: Fields) -> bool:
         """After a 404: whether any worker has the model that this request names."""
         if not isinstance(name := field(fields, "model"), str):
