@@ -29,11 +29,12 @@ NAMES = ("prefill-0", "prefill-1", "decode-0", "decode-1")  # as the router name
 START_SECONDS = 400
 # A read that began before a link was cut keeps its slot until TCP, which has backed off, tries again.
 AFTER_A_CUT_SECONDS = 45
+_SLOTS = "kvbaton_buffer_slots_in_use"
 _PORT, _WINDOW_PORT = 8100, 8099
 _ARGS = (*SMALL, *CHUNKED, "--worker-extension-cls", "tests.faults.window.Window")
 _ENV = {routes.SECRET_VARIABLE: SECRET.decode(), "VLLM_SERVER_DEV_MODE": "1"}
 _CLOSE_WAIT = "08"
-_GAUGES = ("kvbaton_transfers_open", "kvbaton_buffer_slots_in_use", "kvbaton_requests_open")
+_GAUGES = ("kvbaton_transfers_open", _SLOTS, "kvbaton_requests_open")
 
 
 class Program:
@@ -259,13 +260,24 @@ class Fleet:
         latest = dict(before)
         return since
 
-    def wait_idle(self, seconds=10, workers=None):
+    def wait_idle_after_a_kill(self):
+        """A killed worker resets a connection with one packet, which a slowed link may drop.
+
+        The read on it then keeps decode's slot for Mooncake's 30 s. All else must be freed as soon as ever.
+        """
+        self.wait_idle(but=[(worker.name, _SLOTS) for worker in self.decodes])
+        self.wait_idle(AFTER_A_CUT_SECONDS)
+
+    def wait_idle(self, seconds=10, workers=None, but=()):
         """By default well within the lease, so that what is freed only by expiring fails the test."""
         held = {}
 
         def is_idle():
             held.clear()
-            held.update({w.name: figures for w in workers or self.up() if (figures := w.held())})
+            for worker in workers or self.up():
+                held.update({(worker.name, name): figure for name, figure in worker.held().items()})
+            for excused in but:
+                held.pop(excused, None)
             if not workers and (inflight := self.router.inflight()):
                 held["router"] = inflight
             return not held

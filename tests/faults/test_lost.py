@@ -121,7 +121,10 @@ def lose_prefill(fleet, baseline, fault):
 def test_requests_outlive_a_worker(fleet, baseline, lose, fault):
     lose(fleet, baseline, fault)
     fleet.heal()
-    fleet.wait_idle(AFTER_A_CUT_SECONDS if "cut" in fault else 10)
+    if lose is lose_prefill and "killed" in fault:
+        fleet.wait_idle_after_a_kill()
+    else:
+        fleet.wait_idle(AFTER_A_CUT_SECONDS if "cut" in fault else 10)
     if fault == "cut from peers":
         time.sleep(AVOID_SECONDS)  # or the router would keep the next test's requests off those links
 
@@ -184,7 +187,7 @@ def test_with_no_prefill_left_decode_serves_alone_until_they_restart(fleet, base
     for one in requests:
         one.check()
     assert (received(), fleet.router.count("fallbacks") - fallbacks) == (0, 3)
-    fleet.wait_idle()
+    fleet.wait_idle_after_a_kill()
 
     assert stale.collect()[0] == 500
     check_every_pair(fleet, untouched)
