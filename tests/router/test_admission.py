@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbaton.router.errors import ApiError
-from kvbaton.router.workers.admission import Gate, vacancies
+from kvbaton.router.workers.admission import CALM_SECONDS, Gate, vacancies
 from kvbaton.router.workers.member import Member
 from kvbaton.router.workers.roster import Listing
 from tests.router.fake_worker import TEXT, FakeWorker, crash, descriptor, wait
@@ -96,6 +96,32 @@ def test_the_time_to_try_again_is_how_long_the_queue_now_takes(monkeypatch):
                     gate.refuse_if_full()
                 assert (refusal.value.status, refusal.value.retry_after) == (429, expected)
             waiter.cancel()
+
+    uvloop.run(run())
+
+
+def test_lasting_overload_cuts_the_queue_until_it_has_passed_and_a_burst_does_not(monkeypatch):
+    async def run():
+        fleet, now = [member(seats=1)], [100.0]
+        gate = Gate(lambda: fleet, limit=32)
+
+        async def waiting_of(count):
+            tasks = [asyncio.create_task(gate.enter(scope)) for _ in range(count)]
+            await asyncio.sleep(0)
+            waiting = gate.waiting
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            return waiting
+
+        with ExitStack() as scope, monkeypatch.context() as patch:
+            patch.setattr("kvbaton.router.workers.admission.time.monotonic", lambda: now[0])
+            await gate.enter(scope)
+            assert [await waiting_of(count) for count in (40, 32, 60, 32)] == [32, 32, 32, 2]
+            now[0] += CALM_SECONDS - 1
+            assert await waiting_of(32) == 2
+            now[0] += CALM_SECONDS
+            assert await waiting_of(32) == 32
 
     uvloop.run(run())
 

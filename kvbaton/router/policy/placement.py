@@ -55,9 +55,10 @@ class Worker(msgspec.Struct, frozen=True):
 def seen(
     name: str, url: str, about: Descriptor, rank: int, load: Load, prompt: Prompt, held: int, doubted: bool
 ) -> Worker:
+    """It runs for every rank at every placement, and arguments by name would double its time."""
+    inflight, turn, cold = load.inflight, load.last_turn, load.cold
     return Worker(
-        *(name, url, about, load.inflight, load.last_turn, rank, doubted),
-        *(load.backlog, load.free, load.cold, prompt, held),
+        name, url, about, inflight, turn, rank, doubted, load.backlog, load.free, cold, prompt, held
     )
 
 

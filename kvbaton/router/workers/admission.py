@@ -16,6 +16,9 @@ from kvbaton.router.workers.member import Member
 # then been placed and counted, so a little room does not let the whole queue in.
 _TICK_SECONDS = 0.05
 _MAX_RETRY_SECONDS = 60
+# A long queue absorbs a burst. Under lasting overload it stays full, serves no more than a short one, and
+# only delays everyone. So once as many have been refused as it holds, it is cut, until refusals have paused.
+OVERLOAD_CUT, CALM_SECONDS = 16, 5.0
 
 
 def vacancies(members: Iterable[Member], taken: int, wanted: int) -> int:
@@ -50,19 +53,24 @@ class Gate:
         self._limit = limit
         self._queue: dict[asyncio.Future[None], tuple[int, float]] = {}  # its seats, and when it came
         self._tick: asyncio.TimerHandle | None = None
+        self._refusals, self._calm_at = 0, -math.inf
 
     @property
     def waiting(self) -> int:
         return len(self._queue)
 
     def refuse_if_full(self) -> None:
-        if len(self._queue) >= self._limit and not self._is_open():
-            # A place comes free much sooner, but clients that all came back then would only be refused again.
+        if self._refusals and time.monotonic() >= self._calm_at:
+            self._refusals = 0
+        limit = self._limit if self._refusals < self._limit else math.ceil(self._limit / OVERLOAD_CUT)
+        if len(self._queue) >= limit and not self._is_open():
             now = time.monotonic()
+            self._refusals, self._calm_at = self._refusals + 1, now + CALM_SECONDS
+            # A place comes free much sooner, but clients that all came back then would only be refused again.
             _, since = next(iter(self._queue.values()), (0, now))
             raise ApiError(
                 429,
-                f"The workers are full, and so is the router's queue of {self._limit} requests.",
+                f"The workers are full, and so is the router's queue of {limit} requests.",
                 retry_after=min(max(1, math.ceil(now - since)), _MAX_RETRY_SECONDS),
             )
 

@@ -107,8 +107,9 @@ class Member:
         """Its data-parallel ranks, if it answers, whether or not it is in rotation."""
         if self.health != "ready" or (about := self.descriptor) is None:
             return []
-        name, url = self.listing.id, self.listing.url
-        return [
-            seen(name, url, about, rank, self.loads[rank], prompt, held.get((name, rank), 0), self.doubted)
-            for rank in range(len(about.endpoints))
-        ]
+        name, url, loads, ranks = self.listing.id, self.listing.url, self.loads, []
+        for rank in range(len(about.endpoints)):  # a comprehension costs a call, for what is mostly one rank
+            ranks.append(
+                seen(name, url, about, rank, loads[rank], prompt, held.get((name, rank), 0), self.doubted)
+            )
+        return ranks
