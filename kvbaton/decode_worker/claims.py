@@ -45,7 +45,7 @@ class Claims(Machine):
         self.descriptor = descriptor
         self._ranks, self._feed = ranks, feed
         self._claims: dict[str, _Claim] = {}
-        self._used = Endings[None]()
+        self._used = Endings[float | None]()  # with the seconds for which each held up other answers
         self._cancelled: list[Refusal] = []
 
     def open(self, params: DecodeParams, prompt: Prompt, now: float) -> bool:
@@ -73,10 +73,10 @@ class Claims(Machine):
         claim.loading = True
         return claim.answer
 
-    def close(self, transfer: str, outcome: Outcome) -> None:
+    def close(self, transfer: str, outcome: Outcome, stall: float | None = None) -> None:
         """The request needs nothing more from prefill."""
         claim = self._claims.pop(transfer)
-        self._used.record(transfer, None)
+        self._used.record(transfer, stall)
         self.count(outcome)
         if outcome != "done":
             reason = "decode no longer needs the transfer"
@@ -123,7 +123,8 @@ class Claims(Machine):
 
     def report(self, transfer: str) -> Report:
         figures = {**self.counts, "transfers_open": len(self._claims)}
-        return Report(transfer, dict(figures), descriptor=self.descriptor, ranks=self._ranks, feed=self._feed)
+        stall = self._used.get(transfer)
+        return Report(transfer, figures, None, self.descriptor, self._ranks, self._feed, stall_seconds=stall)
 
     def _refuse(self, claim: _Claim, reason: str) -> None:
         claim.answer = Refusal(claim.message.transfer, reason)

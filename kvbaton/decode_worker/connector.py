@@ -14,6 +14,7 @@ from kvbaton.decode_worker.claims import Claims, Outcome
 from kvbaton.decode_worker.load import Load
 from kvbaton.decode_worker.rank import DecodeRank
 from kvbaton.decode_worker.room import Demand, Room
+from kvbaton.decode_worker.stalls import Stalls
 from kvbaton.engine import tables
 from kvbaton.engine.connector import Connector, RankHandshake
 from kvbaton.engine.identity import prompt_of
@@ -56,6 +57,7 @@ class DecodeConnector(Connector):
         self._step = DecodeStep()
         self._admitted: dict[str, Any] = {}  # the requests that have been given blocks, until they finish
         self._room: Room | None = None  # of the step that is being scheduled
+        self._stalls = Stalls()
 
     def on_new_request(self, request: Any) -> None:
         """The claim opens here, since a full scheduler never asks about its waiting requests."""
@@ -74,6 +76,7 @@ class DecodeConnector(Connector):
         with self._claims.locked() as claims:
             if claims.open(params, prompt, time.monotonic()):
                 self._open[request.request_id] = params
+                self._stalls.open(request.request_id)
             else:
                 self._invalid[request.request_id] = Refusal("", "another request has used this transfer id")
 
@@ -163,6 +166,9 @@ class DecodeConnector(Connector):
 
     def build_connector_meta(self, scheduler_output: Any) -> DecodeStep:
         step, self._step, self._room = self._step, DecodeStep(), None
+        most = max(scheduler_output.num_scheduled_tokens.values(), default=0)
+        has_prompt = most > self._grant.tail + self._vllm_config.num_speculative_tokens
+        self._stalls.step(time.monotonic(), idle=not most, has_prompt=has_prompt)
         with self._claims.locked() as claims:
             step.cancelled = claims.take_cancelled()
         return step
@@ -183,7 +189,7 @@ class DecodeConnector(Connector):
         self._cached_tokens.pop(request_id, None)
         with self._claims.locked() as claims:
             if params := self._open.pop(request_id, None):
-                claims.close(params.transfer_id, outcome)
+                claims.close(params.transfer_id, outcome, self._stalls.close(request_id))
             elif self._invalid.pop(request_id, None):
                 claims.count(outcome)
 

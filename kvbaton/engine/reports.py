@@ -89,7 +89,7 @@ def worker_figures(reports: Sequence[Report]) -> Counter[str]:
     return figures
 
 
-def worker_receipt(ranks: Sequence[Report]) -> Receipt | None:
+def worker_receipt(scheduler: Report, ranks: Sequence[Report]) -> Receipt | None:
     """None until every rank has ended the transfer."""
     receipts = [report.receipt for report in ranks if report.receipt]
     if len(receipts) < len(ranks):
@@ -101,4 +101,5 @@ def worker_receipt(ranks: Sequence[Report]) -> Receipt | None:
         wire_seconds=max(receipt.wire_seconds for receipt in receipts),
         error_energy=sum(receipt.error_energy for receipt in receipts),
         signal_energy=sum(receipt.signal_energy for receipt in receipts),
+        stall_seconds=scheduler.stall_seconds,
     )

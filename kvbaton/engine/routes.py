@@ -125,7 +125,7 @@ class WorkerRoutes(Routes):
             return Response(status_code=204)
         if method == "GET":
             copies = await self._inspect_all(address, transfer)
-            receipt = next(filter(None, (worker_receipt(ranks) for _, ranks in copies)), None)
+            receipt = next(filter(None, (worker_receipt(*copy) for copy in copies)), None)
             return _json(receipt) if receipt else JSONResponse({"error": "no such transfer has ended"}, 404)
         return Response(status_code=405)
 

@@ -164,6 +164,7 @@ class Report(_Message, frozen=True):
     descriptor: Descriptor | None = None  # from a scheduler, as are the next
     ranks: tuple[str, ...] = ()
     feed: str = ""  # where to send `Follow`
+    stall_seconds: float | None = None  # see `Receipt`
 
 
 class Follow(_Message, frozen=True):

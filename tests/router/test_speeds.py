@@ -31,6 +31,7 @@ class World:
     shrink: float = 0.5
     decode_token: float = TOKEN
     codec: str | None = "c8"
+    stall: float | None = None
     now: float = 0.0
     speeds: Speeds = field(default_factory=Speeds)
 
@@ -46,7 +47,8 @@ class World:
         tokens, raw = pair.prefill.uncached, pair.decode.uncached * TOKEN_BYTES
         wire = round(raw * self.shrink) if plan.codec == "c8" else raw
         self.speeds.computed(pair.prefill, tokens, STEP + tokens * TOKEN, self.now)
-        self.speeds.carried(pair, plan, Receipt(None, wire, raw, wire / self.link), tail, self.now)
+        receipt = Receipt(None, wire, raw, wire / self.link, stall_seconds=self.stall)
+        self.speeds.carried(pair, plan, receipt, tail, self.now)
 
     def plan(self, tokens, streams=0, streamed=True, prefill=None, **decode):
         pair = Pair(
@@ -85,6 +87,11 @@ class World:
 )
 def test_a_request_goes_the_way_that_delays_all_requests_least(link, tokens, state, expected):
     assert World(link).learn().serve(tokens, **state) == expected
+
+
+def test_a_hand_over_that_stalls_the_streams_as_much_as_a_short_prompt_is_kept_for_long_ones():
+    world = World(stall=SHORT * TOKEN).learn()
+    assert [world.serve(tokens, streams=40) for tokens in (SHORT, LONG)] == ["whole: no_stall", "c8: streams"]
 
 
 def test_a_prompt_is_split_until_one_like_it_has_been_timed():

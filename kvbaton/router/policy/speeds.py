@@ -73,6 +73,7 @@ class _Engine:
     warm: bool = False  # an engine's first request is slow
     # The rest are a decode worker's.
     handover: Curve = field(default_factory=Curve)
+    stall: Curve = field(default_factory=Curve)  # what a hand-over adds to other answers, by tokens
     raw: Curve = field(default_factory=Curve)  # bytes, by tokens: recurrent state and windows are not linear
     packed: Curve = field(default_factory=Curve)  # bytes under C8, by raw bytes
     packing: Curve = field(default_factory=Curve)  # seconds off the wire under C8, by raw bytes
@@ -139,6 +140,8 @@ class Speeds:
             return
         decode = self._engines[process(pair.decode)]
         decode.raw.add(pair.decode.uncached, receipt.raw_bytes, now)
+        if receipt.stall_seconds is not None:
+            decode.stall.add(pair.decode.uncached, receipt.stall_seconds, now)
         if plan.codec == "c8":
             decode.packed.add(receipt.raw_bytes, receipt.wire_bytes, now)
             if tail is not None and plan.alone:
@@ -222,13 +225,14 @@ class Speeds:
             codec = "none"
         elif codec is None:
             codec, why = split.choose_codec(transfer, decode.descriptor)
-        pace = self._pace(prefill, decode, prefill.uncached)
+        pace, engine = self._pace(prefill, decode, prefill.uncached), self._engines[process(decode)]
         expected = Split(
             queue=_added(pace, prefill.backlog),
             prefill=self._step(prefill) + _added(pace, prefill.uncached),
             wire=transfer.queue + (transfer.packed if codec == "c8" else transfer.raw),
             decode_queue=self._rank(decode).queue.wait(now),
-            handover=self._engines[process(decode)].handover.at(1),
+            handover=engine.handover.at(1),
+            stall=engine.stall.at(decode.uncached) if engine.stall.reaches(decode.uncached) else 0.0,
         )
         return Plan(True, codec, why, not (transfer.queue or expected.decode_queue)), expected
 

@@ -41,6 +41,7 @@ class Split(msgspec.Struct, frozen=True):
     wire: float  # with the link's queue. It passes while prefill computes.
     decode_queue: float  # the prompts that decode is running whole, which also pass meanwhile
     handover: float  # from prefill's token to decode's, with next to nothing to carry
+    stall: float = 0.0  # what it adds to every answer on decode
 
     @property
     def seconds(self) -> float:
@@ -60,11 +61,6 @@ class Whole(msgspec.Struct, frozen=True):
     def seconds(self) -> float:
         return self.queue + self.step + self.stall
 
-    @property
-    def cost(self) -> float:
-        """The delay to all requests together."""
-        return self.seconds + self.streams * self.stall
-
 
 class Choice(msgspec.Struct, frozen=True):
     splits: bool
@@ -79,9 +75,14 @@ class Streak(msgspec.Struct):
     count: int = 0
 
 
+def gain(split: Split, whole: Whole) -> float:
+    """The seconds that a hand-over saves all requests together."""
+    return whole.seconds - split.seconds + whole.streams * (whole.stall - split.stall)
+
+
 def choose_route(split: Split, whole: Whole) -> Choice:
     """The way that delays all requests together least."""
-    if split.seconds <= whole.cost:
+    if gain(split, whole) >= 0:
         return Choice(True, "sooner" if split.seconds <= whole.seconds else "streams")
     computed = split.queue + split.prefill
     if split.wire > computed and split.wire > split.handover:
@@ -93,7 +94,7 @@ def choose_route(split: Split, whole: Whole) -> Choice:
 
 def is_worth_measuring(streak: Streak, split: Split, whole: Whole, now: float) -> bool:
     """Whether this request should go the way that has been losing."""
-    wait = max(SOONEST_SECONDS, abs(split.seconds - whole.cost) / LOSS_SHARE)
+    wait = max(SOONEST_SECONDS, abs(gain(split, whole)) / LOSS_SHARE)
     if not streak.splits:
         wait = min(wait, LATEST_SECONDS)
     return streak.count >= LOSSES and now - streak.since >= wait
