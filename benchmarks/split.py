@@ -75,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=4, help="of the model's 30")
     parser.add_argument("--seconds", type=float, default=8, help="of arrivals in one turn; half for short")
-    parser.add_argument("--rounds", type=int, default=2, help="turns for each router in each case")
+    parser.add_argument("--rounds", type=int, default=4, help="turns for each router in each case")
     parser.add_argument("--links", nargs="+", choices=("fast", "slow"), default=("fast", "slow"))
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks/split.json"))
     args = parser.parse_args()

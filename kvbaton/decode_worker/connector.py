@@ -186,10 +186,12 @@ class DecodeConnector(Connector):
         return super()._finish(request)
 
     def _close(self, request_id: str, outcome: Outcome) -> None:
-        self._cached_tokens.pop(request_id, None)
+        cached = self._cached_tokens.pop(request_id, 0)
+        loaded = self._admitted.get(request_id) if outcome == "done" else None
+        stall = self._stalls.close(request_id, loaded.num_prompt_tokens - cached if loaded else 0)
         with self._claims.locked() as claims:
             if params := self._open.pop(request_id, None):
-                claims.close(params.transfer_id, outcome, self._stalls.close(request_id))
+                claims.close(params.transfer_id, outcome, stall)
             elif self._invalid.pop(request_id, None):
                 claims.count(outcome)
 

@@ -5,10 +5,12 @@ during a hand-over are compared with those just before it, and those open at onc
 """
 
 import statistics
-from collections import deque
+from collections import defaultdict, deque
 
 # After so many steps with a hand-over open, the batch has changed too much to be compared with the old one.
 FRESH_STEPS = 32
+# Steps vary by more than one hand-over adds, so its figure is the mean of so many of about its size.
+AVERAGED = 32
 
 
 class Stalls:
@@ -18,14 +20,17 @@ class Stalls:
         self._began: float | None = None  # of the running step, if it is one of answers alone
         self._lost = 0.0  # by a hand-over that had been open from the start
         self._open: dict[str, float | None] = {}  # `_lost` when each began. None once it cannot be told.
+        self._latest = defaultdict[int, deque[float]](lambda: deque(maxlen=AVERAGED))  # by octave of size
 
     def open(self, request_id: str) -> None:
         self._open[request_id] = self._lost if self._quiet else None
 
-    def close(self, request_id: str) -> float | None:
-        """Seconds. None if there were no answers to hold up, or no steps to compare with."""
-        before = self._open.pop(request_id, None)
-        return None if before is None else max(0.0, self._lost - before)
+    def close(self, request_id: str, tokens: int) -> float | None:
+        """Seconds. None if none like it has had answers to hold up, and steps to compare with."""
+        before, latest = self._open.pop(request_id, None), self._latest[tokens.bit_length()]
+        if before is not None:
+            latest.append(self._lost - before)
+        return max(0.0, statistics.fmean(latest)) if latest else None
 
     def step(self, now: float, *, idle: bool, has_prompt: bool) -> None:
         """A step begins. One that computes a prompt is long for its own reason, and is left out."""

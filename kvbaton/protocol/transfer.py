@@ -57,4 +57,4 @@ class Receipt(msgspec.Struct, frozen=True):
     wire_seconds: float = 0.0  # with a read in flight, on the rank that had most
     error_energy: float = 0.0  # the sum of squared codec errors, under `measure`
     signal_energy: float = 0.0  # the sum of squared values, under `measure`
-    stall_seconds: float | None = None  # that it added to the steps of other answers, if that could be told
+    stall_seconds: float | None = None  # that those of its size add to other answers, if that is known

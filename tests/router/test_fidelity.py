@@ -298,3 +298,28 @@ def test_the_probe_passes_c8_and_fails_two_swapped_heads_by_wide_margins(servers
     assert right["logprob_gap"] * 2 < PASS_MARK < wrong["logprob_gap"] / 2
     assert 0 < right["codec_error"] < 0.02
     assert 0 < right["wire_bytes"] < right["raw_bytes"] / 3
+
+
+def test_auto_learns_from_real_receipts_and_decode_times_its_steps_beside_a_hand_over(servers):
+    def route():
+        body = salted(TEXT | {"max_tokens": 1, "stream": True})
+        said = httpx.post(f"{url}/v1/completions", json=body, timeout=120).raise_for_status().headers
+        return said["x-kvbaton-codec"], said["x-kvbaton-reason"]
+
+    with engines.router([servers.prefill], [servers.decode], codec="auto") as url:
+        assert route() == ("c8", "always, new_link")
+        learnt = engines.until(lambda: (said := route())[1] != "always, new_link" and said, "a timed link")
+    assert learnt in {("none", "always, fast_link"), ("c8", "always, fewer_bytes")}
+
+    def stall():
+        attempt = Attempt(servers.prefill, servers.decode, salted(TEXT | {"max_tokens": 1}))
+        attempt.offer()
+        long = salted({"prompt": "Go", "max_tokens": MAX_MODEL_LEN - 8, "ignore_eos": True, "stream": True})
+        with httpx.stream("POST", f"{servers.decode.url}/v1/completions", json=long, timeout=120) as answer:
+            lines = answer.iter_lines()
+            for _ in range(10):
+                next(lines)
+            attempt.collect()
+        return attempt.receipt().stall_seconds
+
+    engines.until(lambda: stall() is not None, "a hand-over beside an answer")

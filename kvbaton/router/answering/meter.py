@@ -122,6 +122,8 @@ class Meter:
                 first - computing if computing and handover.decode.stream and first > 2 * computing else None
             )
             self.speeds.carried(pair, plan, receipt, tail, self.clock())
+            if computing and handover.decode.stream and plan.alone and pair.decode.uncached < TELLING_TOKENS:
+                self.speeds.handed_over(pair.decode, first - computing - receipt.wire_seconds, self.clock())
 
     async def _time_prefill(self, leg: PrefillLeg) -> float | None:
         await leg.ended()

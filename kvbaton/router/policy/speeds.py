@@ -131,7 +131,7 @@ class Speeds:
             engine.pace.add(behind + tokens, seconds, now)
 
     def handed_over(self, decode: Worker, seconds: float, now: float) -> None:
-        """A tiny prompt's first token came so long after prefill's own."""
+        """With next to nothing to carry, decode's first token came so long after prefill's own."""
         self._engines[process(decode)].handover.add(1, seconds, now)
 
     def carried(self, pair: Pair, plan: Plan, receipt: Receipt, tail: float | None, now: float) -> None:
