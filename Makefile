@@ -58,7 +58,7 @@ lint: setup ## Check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-generate: setup ## Write the CRD and docs/fields.md from kvbaton/spec
+generate: setup ## Write the CRD and the references in docs/ from the code
 	$(BIN)/python -m scripts.generate
 
 bench: setup ## Run the benchmarks

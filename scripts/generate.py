@@ -1,4 +1,4 @@
-"""Writes the files that are derived from `kvbaton.spec`. Run it by `make generate`."""
+"""Writes the files that are derived from the code. Run it by `make generate`."""
 
 import json
 from pathlib import Path
@@ -7,10 +7,12 @@ import yaml
 
 from kvbaton.spec.crd import definition
 from kvbaton.spec.rules import VALIDATIONS
+from scripts import commands
 from scripts.reference import page
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "Generated from kvbaton/spec by `make generate`. Do not edit."
+FROM_CODE = "Generated from the code by `make generate`. Do not edit."
 
 
 def files():
@@ -21,6 +23,7 @@ def files():
     return {
         ROOT / "charts/kvbaton/files/crd.yaml": f"# {NOTICE}\n{text}",
         ROOT / "docs/fields.md": f"<!-- {NOTICE} -->\n\n{reference}",
+        ROOT / "docs/commands.md": f"<!-- {FROM_CODE} -->\n\n{commands.page()}",
     }
 
 
