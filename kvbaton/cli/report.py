@@ -5,12 +5,24 @@ import logging
 import shlex
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Literal, Self
 
+import msgspec
+from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.table import Table
+from rich.text import Text
 
 from kvbaton.protocol.cluster import API_KEY_VARIABLE, ERROR_PREFIX
 from kvbaton.protocol.probe import ProbeResult
@@ -26,10 +38,64 @@ def say(line: str) -> None:
     print(line, flush=True)
 
 
+def plain(text: str) -> str:
+    """One line with no control characters, whoever wrote the text."""
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
+def say_json(report: object) -> None:
+    """Anything that msgspec encodes. It comes out as ASCII, and a number that is not finite as null."""
+    say(json.dumps(json.loads(msgspec.json.encode(report)), indent=2))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    """A header that starts with `>` aligns its column to the right. Give a cell as `Text` to colour it."""
+    built = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        justify: Literal["left", "right"] = "right" if header.startswith(">") else "left"
+        built.add_column(Text(plain(header.removeprefix(">"))), justify=justify, overflow="fold")
+    for row in rows:
+        built.add_row(*(Text(plain(str(cell)), getattr(cell, "style", "")) for cell in row))
+    return built
+
+
+def say_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    """A `table`. When piped it is plain, with each row on one line however long."""
+    console = Console()
+    if console.is_terminal:
+        console.print(table(headers, rows))
+        return
+    # Not by rich, which takes a second for every thousand rows.
+    lines = [[plain(str(cell)) for cell in row] for row in ([h.removeprefix(">") for h in headers], *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        cells = (g + c if h.startswith(">") else c + g for h, c, g in zip(headers, line, gaps, strict=True))
+        say("  ".join(cells).rstrip())
+
+
+@contextmanager
+def progress(what: str, total: int) -> Iterator[Callable[[], None]]:
+    """A bar on standard error, if that is a terminal, which is gone at the end. Each call is one step."""
+    console = Console(stderr=True)
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=console,
+        refresh_per_second=4,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal or console.is_dumb_terminal,
+    ) as bar:
+        task = bar.add_task(plain(what), total=total)
+        yield lambda: bar.advance(task)
+
+
 def complain(level: Literal["error", "warning"], message: str) -> None:
     """Always one line, and with no control characters, whatever the message quotes."""
-    line = "".join(each if each.isprintable() else " " for each in message)
-    encoded = (_PREFIXES[level] + line).encode()
+    encoded = (_PREFIXES[level] + plain(message)).encode()
     if len(encoded) > _MAX_LINE_BYTES:  # the cure is at the end, so the middle goes
         encoded = encoded[: _MAX_LINE_BYTES - 305] + b" ... " + encoded[-300:]
     print(encoded.decode(errors="ignore"), file=sys.stderr, flush=True)

@@ -45,6 +45,17 @@ ApiKeyFile = Annotated[
     Path | None,
     Option(metavar="FILE", help="Keys that clients may send, one to a line. A change needs no restart."),
 ]
+Url = Annotated[
+    str, Argument(metavar="URL", help="The router, such as http://127.0.0.1:8000.", show_default=False)
+]
+# Not OpenAI's variable, whose key would go to whatever server is named.
+Key = Annotated[
+    str | None,
+    Option(
+        "--api-key", envvar=[API_KEY_VARIABLE, "VLLM_API_KEY"], metavar="KEY", help="The server's API key."
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
 def cache_fields(kv_cache: str | None, kv_scales: str | None) -> dict[str, object]:
