@@ -7,6 +7,7 @@ from kvbaton.spec.pods import OWN_VARIABLES
 from kvbaton.spec.rules import INT_OR_STRING, VALIDATIONS
 
 _ROLES = "prefill, decode"
+_NESTED = ("spec", "weights", "decode.kvScales", "autoscaling")
 
 # The schema words these as refusals of one value, or has them on the fields themselves.
 _SPEC_RULES = [
@@ -42,7 +43,7 @@ def page(root):
     spec, status = root["properties"]["spec"], root["properties"]["status"]
     fields = spec["properties"]
     sections = ("prefill", "decode", "kvTransfer", "router", "weights", "draftWeights", "hiddenStates")
-    sections += ("network", "ascend", "scheduling")
+    sections += ("autoscaling", "tracing", "network", "ascend", "scheduling")
     summed_up = re.compile("NPUs of an|context parallelism")
     shared = [rule for rule in spec[VALIDATIONS] if not summed_up.search(rule["message"])]
     decode_only = fields["decode"]["properties"].keys() - fields["prefill"]["properties"].keys()
@@ -64,7 +65,7 @@ def page(root):
 def _section(title, schema, decode_only=()):
     rows = ["| Field | Type | Default | Meaning |", "|---|---|---|---|"]
     # A role's env and resources are shaped like the shared ones, and the router's too.
-    for path, field, required in _walk(schema, nested=title in ("spec", "weights", "decode.kvScales")):
+    for path, field, required in _walk(schema, nested=title in _NESTED):
         default = "required" if required else _value(field["default"]) if "default" in field else ""
         meaning = field["description"] + (" Decode only." if path in decode_only else "")
         rows.append(f"| `{path}` | {_type(field)} | {default} | {meaning} |")

@@ -71,6 +71,7 @@ def _pod(owner: Owner, spec: Spec, image: str, codec: CodecSetting) -> Object:
     env = containers.own_env(owner)
     # Where Ascend's runtime is the node's default, it would otherwise look for NPUs to mount.
     env.append({"name": "ASCEND_VISIBLE_DEVICES", "value": "void"})
+    env += [{"name": name, "value": containers.literal(value)} for name, value in spec.router_env.items()]
     container: Object = {
         "name": ROUTER,
         "image": image,

@@ -18,6 +18,7 @@ POD_INDEX = "apps.kubernetes.io/pod-index"
 POD_IP = "KVBATON_POD_IP"
 NODE_RANK = "KVBATON_NODE_RANK"
 API_KEY_VARIABLE = "KVBATON_API_KEY"
+LOG_FORMAT_VARIABLE = "KVBATON_LOG_FORMAT"  # text or json
 
 ENGINE_PORT_NAME = "engine"
 # An engine owns this many ports from its API's own upward: the API, the control port, then its rendezvous.

@@ -5,13 +5,8 @@ import json
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import ENGINE_PORTS
 from kvbaton.protocol.descriptor import Role
-from kvbaton.spec.deployment import (
-    ASCEND_ALONE,
-    ASCEND_UPSTREAM,
-    ASCEND_UPSTREAM_STAGES,
-    ExtraConnector,
-    Spec,
-)
+from kvbaton.spec.combinations import ASCEND_ALONE, ASCEND_UPSTREAM, ASCEND_UPSTREAM_STAGES
+from kvbaton.spec.deployment import ExtraConnector, Spec
 from kvbaton.spec.flags import has_flag, is_switched_off
 
 _OURS = {

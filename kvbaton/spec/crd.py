@@ -4,7 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from kvbaton.spec.deployment import CLUSTER_RULES, GROUP, KIND, PLURAL, VERSION, Spec
+from kvbaton.spec.combinations import CLUSTER_RULES
+from kvbaton.spec.deployment import GROUP, KIND, PLURAL, VERSION, Spec
 from kvbaton.spec.rules import INT_OR_STRING
 from kvbaton.spec.status import Status
 

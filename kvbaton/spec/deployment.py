@@ -1,7 +1,6 @@
 """The ModelDeployment: one resource that describes a whole system, on a laptop or on a cluster."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -9,10 +8,11 @@ from kvbaton.protocol.cluster import LONGEST_QUEUE, MAX_QUEUE
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.transfer import Codec, CodecSetting, Split, codecs_of
 from kvbaton.spec import context
+from kvbaton.spec.autoscaling import Autoscaling
+from kvbaton.spec.combinations import SPEC_RULES
 from kvbaton.spec.merge import merge_json_flags
 from kvbaton.spec.owned import EngineArgs
 from kvbaton.spec.pods import (
-    NPUS_PER_NODE,
     Ascend,
     DraftWeights,
     HiddenStates,
@@ -32,6 +32,7 @@ from kvbaton.spec.pods import (
 from kvbaton.spec.rules import Rule, shaped
 from kvbaton.spec.section import Section
 from kvbaton.spec.speculation import has_draft
+from kvbaton.spec.telemetry import LogFormat, Tracing, engine_variables, router_variables
 
 GROUP, VERSION, PLURAL = "kvbaton.io", "v1alpha1", "modeldeployments"
 API_VERSION = f"{GROUP}/{VERSION}"
@@ -71,7 +72,12 @@ class ExtraConnector(Section):
 class Workers(Section):
     """The engines of one role."""
 
-    replicas: int = Field(default=1, ge=1, le=1024, description="How many engines.")
+    replicas: int = Field(
+        default=1,
+        ge=1,
+        le=1024,
+        description="How many engines. Under autoscaling, only how many to start with.",
+    )
     tensor_parallel: int = Field(default=1, ge=1, le=1024, description="Ranks that share each layer.")
     pipeline_parallel: int = Field(
         default=1, ge=1, le=128, description="Stages that share out the layers, each with that many ranks."
@@ -212,27 +218,6 @@ _ServedName = Annotated[
 ]
 
 
-_NOT_UPSTREAM = "self.kvTransfer.connector != 'upstream'"
-_ALWAYS_HANDS_OVER = f"{_NOT_UPSTREAM} && self.router.split == 'always'"
-_NO_PULL = f"{_NOT_UPSTREAM} || self.router.split == 'never'"
-_NOT_ASCEND = "(has(self.accelerator) && self.accelerator != 'ascend')"
-_PREFILL_TP, _DECODE_TP = "self.prefill.tensorParallel", "self.decode.tensorParallel"
-
-
-def _no_extras(role: Role) -> str:
-    return f"(!has(self.{role}.extraConnectors) || size(self.{role}.extraConnectors) == 0)"
-
-
-def _no_context_parallelism(path: str, args: Callable[["Spec"], tuple[str, ...]]) -> Rule:
-    return Rule(
-        f"{path} asks for context parallelism (--decode-context-parallel-size or "
-        "--prefill-context-parallel-size), whose caches kvbaton's connector cannot hand over: "
-        "remove the flag, or set kvTransfer.connector to upstream",
-        f"self.kvTransfer.connector == 'upstream' || !({context.cel_is_asked_for(f'self.{path}')})",
-        lambda spec: spec.kv_transfer.is_upstream or not context.is_asked_for(args(spec)),
-    )
-
-
 class Spec(Section):
     model: _Model = Field(
         description="A Hugging Face model id, or a folder. With weights on a volume, only the model's name.",
@@ -248,6 +233,16 @@ class Spec(Section):
     decode: DecodeWorkers = Field(default=DecodeWorkers(), description="The engines that generate tokens.")
     kv_transfer: KvTransfer = Field(default=KvTransfer(), description="The hand-over between the two.")
     router: Router = Field(default=Router(), description="The OpenAI-compatible front door.")
+    autoscaling: Autoscaling | None = Field(
+        default=None,
+        description="Lets the operator choose how many engines each role has. Left out, replicas says.",
+    )
+    tracing: Tracing | None = Field(
+        default=None, description="Where the router and the engines send OpenTelemetry traces."
+    )
+    log_format: LogFormat = Field(
+        default="text", description="How the router and the engines log. json is one object a line."
+    )
     deterministic: bool = Field(
         default=False,
         description="Whether a request's numbers are kept independent of all other requests, at some cost in "
@@ -294,74 +289,7 @@ class Spec(Section):
         description=_OVERLAY.format(pods="both roles' pods, before a role's own", container="engine"),
     )
 
-    rules = (
-        Rule(
-            "decode.kvCache c8 needs kvTransfer.codec c8, as none cannot make floats into int8",
-            "self.decode.kvCache != 'c8' || self.kvTransfer.codec == 'c8'",
-            lambda self: self.decode.kv_cache != "c8" or self.kv_transfer.codec == "c8",
-        ),
-        Rule(
-            "decode.kvCache c8 has no attention kernel on cuda: set it to auto",
-            "self.decode.kvCache != 'c8' || !has(self.accelerator) || self.accelerator != 'cuda'",
-            lambda self: self.decode.kv_cache != "c8" or self.accelerator != "cuda",
-        ),
-        Rule(
-            "the upstream connector copies floats as they are, so it cannot fill a C8 cache: "
-            "set decode.kvCache to auto",
-            f"{_NOT_UPSTREAM} || self.decode.kvCache == 'auto'",
-            lambda self: not self.kv_transfer.is_upstream or self.decode.kv_cache == "auto",
-        ),
-        Rule(
-            "the upstream connector needs one role's tensorParallel to be a multiple of the other's",
-            f"{_NO_PULL} || {_PREFILL_TP} < 1 || {_DECODE_TP} < 1 "
-            f"|| {_PREFILL_TP} % {_DECODE_TP} == 0 || {_DECODE_TP} % {_PREFILL_TP} == 0",
-            lambda self: (
-                not self.kv_transfer.is_upstream
-                or self.router.split == "never"
-                or self.prefill.tensor_parallel % self.decode.tensor_parallel == 0
-                or self.decode.tensor_parallel % self.prefill.tensor_parallel == 0
-            ),
-        ),
-        _no_context_parallelism("engineArgs", lambda self: self.engine_args),
-        _no_context_parallelism("prefill.engineArgs", lambda self: self.prefill.engine_args),
-        _no_context_parallelism("decode.engineArgs", lambda self: self.decode.engine_args),
-        Rule(
-            "hiddenStates are written by kvbaton's connector on prefill: "
-            "they need kvTransfer.connector kvbaton and router.split always",
-            f"!has(self.hiddenStates) || {_ALWAYS_HANDS_OVER}",
-            lambda self: not self.hidden_states or self.always_hands_over,
-        ),
-        Rule(
-            "hiddenStates cannot be gathered from several stages: remove prefill.pipelineParallel",
-            "!has(self.hiddenStates) || self.prefill.pipelineParallel <= 1",
-            lambda self: not self.hidden_states or self.prefill.pipeline_parallel == 1,
-        ),
-        Rule(
-            "a prompt that another connector loads has no hiddenStates: remove prefill.extraConnectors",
-            f"!has(self.hiddenStates) || {_no_extras('prefill')}",
-            lambda self: not self.hidden_states or not self.prefill.extra_connectors,
-        ),
-        Rule(
-            "deterministic serves every request by kvbaton's hand-over, and none whole: "
-            "it needs kvTransfer.connector kvbaton and router.split always",
-            f"!self.deterministic || {_ALWAYS_HANDS_OVER}",
-            lambda self: not self.deterministic or self.always_hands_over,
-        ),
-        Rule(
-            "under kvTransfer.codec auto, a request's numbers depend on the link's speed: "
-            "set it to c8 or none, or remove deterministic",
-            "!self.deterministic || self.kvTransfer.codec != 'auto'",
-            lambda self: not self.deterministic or self.kv_transfer.codec != "auto",
-        ),
-        Rule(
-            "what another connector loads depends on earlier requests: "
-            "remove both roles' extraConnectors, or deterministic",
-            f"!self.deterministic || {_no_extras('prefill')} && {_no_extras('decode')}",
-            lambda self: (
-                not self.deterministic or not (self.prefill.extra_connectors or self.decode.extra_connectors)
-            ),
-        ),
-    )
+    rules = SPEC_RULES
 
     @model_validator(mode="after")
     def _draft_weights_are_used(self) -> Self:
@@ -381,6 +309,11 @@ class Spec(Section):
         workers = self.workers(role)
         contexts = context.prefill_context_size(self.engine_args + workers.engine_args)
         return workers.tensor_parallel * workers.pipeline_parallel * workers.data_parallel * contexts
+
+    def replica_range(self, role: Role) -> tuple[int, int]:
+        """The fewest and the most engines that a role may have."""
+        bounds, replicas = self.autoscaling and self.autoscaling.bounds(role), self.workers(role).replicas
+        return (bounds.min_replicas, bounds.max_replicas) if bounds else (replicas, replicas)
 
     def ranks_per_node(self, role: Role) -> int:
         return self.ranks(role) // self.workers(role).nodes
@@ -405,81 +338,17 @@ class Spec(Section):
         return merge_json_flags(self.engine_args + self.workers(role).engine_args)
 
     def env_of(self, role: Role) -> tuple[Variable, ...]:
-        return tuple({variable.name: variable for variable in self.env + self.workers(role).env}.values())
+        ours = engine_variables(self.tracing, self.log_format, role)
+        stated = (*(Variable(name=name, value=value) for name, value in ours.items()), *self.env)
+        return tuple({variable.name: variable for variable in stated + self.workers(role).env}.values())
+
+    @property
+    def router_env(self) -> dict[str, str]:
+        return router_variables(self.tracing, self.log_format)
 
     def resources_of(self, role: Role) -> Resources:
         shared, own = self.resources, self.workers(role).resources
         return Resources(requests=shared.requests | own.requests, limits=shared.limits | own.limits)
-
-
-def _fits_a_node(role: Role, generation: str, npus: int) -> Rule:
-    """CEL cannot afford to read the size of prefill context parallelism, so it counts the other ranks."""
-    unused = "self.router.split == 'never' || " if role == "prefill" else ""
-    return Rule(
-        f"each {role} pod would need more than the {npus} NPUs of an {generation} node: "
-        f"raise {role}.nodes, or set ascend.generation or accelerator to what the nodes have",
-        f"{_NOT_ASCEND} || self.ascend.generation != '{generation}' || {unused}self.{role}.nodes < 1 "
-        f"|| self.{role}.tensorParallel * self.{role}.pipelineParallel * self.{role}.dataParallel "
-        f"<= {npus} * self.{role}.nodes",
-        lambda spec: (
-            spec.accelerator not in (None, "ascend")
-            or spec.ascend.generation != generation
-            or role not in spec.roles
-            or spec.ranks_per_node(role) <= npus
-        ),
-    )
-
-
-ASCEND_UPSTREAM = Rule(
-    "on Ascend, the upstream connector has no tcp transport, "
-    "and needs prefill.tensorParallel to be at least decode.tensorParallel",
-    f"{_NO_PULL} || {_NOT_ASCEND} || (self.kvTransfer.transport != 'tcp' && {_PREFILL_TP} >= {_DECODE_TP})",
-    lambda spec: (
-        not spec.kv_transfer.is_upstream
-        or spec.router.split == "never"
-        or spec.accelerator not in (None, "ascend")
-        or (
-            spec.kv_transfer.transport != "tcp"
-            and spec.prefill.tensor_parallel >= spec.decode.tensor_parallel
-        )
-    ),
-)
-
-ASCEND_UPSTREAM_STAGES = Rule(
-    "on Ascend, the upstream connector has pipeline parallelism on prefill only: "
-    "remove decode.pipelineParallel, or use kvbaton's connector",
-    f"{_NO_PULL} || {_NOT_ASCEND} || self.decode.pipelineParallel <= 1",
-    lambda spec: (
-        not spec.kv_transfer.is_upstream
-        or spec.router.split == "never"
-        or spec.accelerator not in (None, "ascend")
-        or spec.decode.pipeline_parallel == 1
-    ),
-)
-
-ASCEND_ALONE = Rule(
-    "with router.split never, an Ascend engine must run without connectors to both prefill and decode: "
-    "remove decode.extraConnectors, or split",
-    f"self.router.split != 'never' || {_NOT_ASCEND} "
-    "|| !has(self.decode.extraConnectors) || size(self.decode.extraConnectors) == 0",
-    lambda spec: (
-        spec.router.split != "never"
-        or spec.accelerator not in (None, "ascend")
-        or not spec.decode.extra_connectors
-    ),
-)
-
-# Of a Spec, but on a cluster only. Elsewhere, no accelerator means this machine's, and no node is chosen.
-CLUSTER_RULES = (
-    *(
-        _fits_a_node(role, generation, npus)
-        for role in get_args(Role)
-        for generation, npus in NPUS_PER_NODE.items()
-    ),
-    ASCEND_UPSTREAM,
-    ASCEND_UPSTREAM_STAGES,
-    ASCEND_ALONE,
-)
 
 
 class ModelDeployment(Section):

@@ -7,7 +7,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from kvbaton.errors import KvbatonError
-from kvbaton.spec.deployment import CLUSTER_RULES, KIND, ModelDeployment, Spec
+from kvbaton.spec.combinations import CLUSTER_RULES
+from kvbaton.spec.deployment import KIND, ModelDeployment, Spec
 from kvbaton.spec.faults import explain
 from kvbaton.spec.pods import ObjectName
 from kvbaton.spec.scalars import Unquoted

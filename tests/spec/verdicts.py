@@ -4,6 +4,9 @@ import yaml
 
 from kvbaton.spec.owned import MAX_ARGS
 
+_TARGETS = "firstToken: 1.5m, tokenGap: 0.05s"
+_SCALED = f"decode: {{maxReplicas: 4}}, {_TARGETS}"
+
 GOOD = [
     "{}",
     "{prefill: null, engineArgs: null, podTemplate: {spec: null}}",
@@ -48,6 +51,12 @@ GOOD = [
     "{kvTransfer: {connector: upstream, transport: tcp}, accelerator: cuda, decode: {tensorParallel: 2}}",
     "{prefill: {extraConnectors: [{name: Pool, module: a.b, kvRole: kv_both, config: {a: [1, {b: c}]}}]}}",
     "{podTemplate: {metadata: {labels: {a: b}}, spec: {priority: 5, hostIPC: no, containers: [{name: x}]}}}",
+    "{autoscaling: {decode: {maxReplicas: 4}, firstToken: 2s, tokenGap: 50ms}}",
+    f"{{autoscaling: {{prefill: {{minReplicas: 2, maxReplicas: 2}}, {_TARGETS}, maxDevices: 3}}}}",
+    f"{{autoscaling: {{decode: {{maxReplicas: 9}}, {_TARGETS}, maxDevices: 1}}, router: {{split: never}}}}",
+    f"{{autoscaling: {{decode: {{maxReplicas: 9}}, {_TARGETS}, maxDevices: 2}}, decode: {{replicas: 5}}}}",
+    "{tracing: {endpoint: 'http://collector.monitoring:4317', samplePercent: 0}, logFormat: json}",
+    "{tracing: {endpoint: 'https://[fd00::1]:4318/otlp/v1/traces', protocol: http/protobuf}}",
 ]
 
 # Each with the path, and words that both must say. The API server has words of its own for limits and types.
@@ -151,6 +160,54 @@ BAD = [
         "spec",
         "remove prefill.extraConnectors",
     ),
+    (f"{{autoscaling: {{{_TARGETS}}}}}", "spec.autoscaling", "give prefill or decode"),
+    ("{autoscaling: {decode: {maxReplicas: 4}, tokenGap: 1s}}", "spec.autoscaling.firstToken", "equired"),
+    (
+        f"{{autoscaling: {{decode: {{minReplicas: 2}}, {_TARGETS}}}}}",
+        "spec.autoscaling.decode.maxR",
+        "equired",
+    ),
+    (
+        f"{{autoscaling: {{decode: {{minReplicas: 0, maxReplicas: 2}}, {_TARGETS}}}}}",
+        "spec.autoscaling.decode.minReplicas",
+        "greater than or equal to 1",
+    ),
+    (
+        f"{{autoscaling: {{prefill: {{minReplicas: 3, maxReplicas: 2}}, {_TARGETS}}}}}",
+        "spec.autoscaling.prefill",
+        "cannot be above maxReplicas",
+    ),
+    *(
+        (
+            f"{{autoscaling: {{decode: {{maxReplicas: 4}}, firstToken: 2s, tokenGap: {gap}}}}}",
+            "spec.autoscaling.tokenGap",
+            words,
+        )
+        for gap, words in (
+            ("'50'", "such as 50ms"),
+            ("50 ms", "such as 50ms"),
+            ("-1s", "such as 50ms"),
+            ("0.0ms", "more than 0"),
+            ("0.05", ""),
+        )
+    ),
+    (f"{{autoscaling: {{{_SCALED}, maxDevices: 1}}}}", "spec", "raise autoscaling.maxDevices"),
+    (
+        f"{{autoscaling: {{{_SCALED}, maxDevices: 6}}, prefill: {{replicas: 3, tensorParallel: 2}}}}",
+        "spec",
+        "raise autoscaling.maxDevices",
+    ),
+    (
+        f"{{autoscaling: {{prefill: {{maxReplicas: 2}}, {_TARGETS}}}, router: {{split: never}}}}",
+        "spec",
+        "remove autoscaling.prefill",
+    ),
+    ("{tracing: {samplePercent: 5}}", "spec.tracing.endpoint", "equired"),
+    ("{tracing: {endpoint: 'collector:4317'}}", "spec.tracing.endpoint", "such as http://"),
+    ("{tracing: {endpoint: 'http://a b'}}", "spec.tracing.endpoint", "such as http://"),
+    ("{tracing: {endpoint: 'http://a', protocol: http}}", "spec.tracing.protocol", "http/protobuf"),
+    ("{tracing: {endpoint: 'http://a', samplePercent: 101}}", "spec.tracing.samplePercent", "100"),
+    ("{logFormat: JSON}", "spec.logFormat", "json"),
     ("{weights: {subPath: a}}", "spec.weights", "subPath needs"),
     ("{weights: {hostPath: data}}", "spec.weights.hostPath", "must start with /"),
     ("{weights: {hostPath: /a, subPath: b/..}}", "spec.weights.subPath", "relative path"),

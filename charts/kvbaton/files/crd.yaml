@@ -110,6 +110,15 @@ spec:
                 or deterministic'
               rule: '!self.deterministic || (!has(self.prefill.extraConnectors) || size(self.prefill.extraConnectors)
                 == 0) && (!has(self.decode.extraConnectors) || size(self.decode.extraConnectors) == 0)'
+            - message: 'with router.split never there are no prefill engines: remove autoscaling.prefill'
+              rule: '!has(self.autoscaling) || !has(self.autoscaling.prefill) || self.router.split != ''never'''
+            - message: 'the fewest engines of both roles must fit the budget: raise autoscaling.maxDevices, or lower
+                minReplicas (replicas, for a role that is not autoscaled)'
+              rule: '!has(self.autoscaling) || !has(self.autoscaling.maxDevices) || (self.router.split == ''never''
+                ? 0 : (has(self.autoscaling.prefill) ? self.autoscaling.prefill.minReplicas : self.prefill.replicas)
+                * self.prefill.tensorParallel * self.prefill.pipelineParallel * self.prefill.dataParallel) + (has(self.autoscaling.decode)
+                ? self.autoscaling.decode.minReplicas : self.decode.replicas) * self.decode.tensorParallel * self.decode.pipelineParallel
+                * self.decode.dataParallel <= self.autoscaling.maxDevices'
             - rule: (has(self.accelerator) && self.accelerator != 'ascend') || self.ascend.generation != 'A2' ||
                 self.router.split == 'never' || self.prefill.nodes < 1 || self.prefill.tensorParallel * self.prefill.pipelineParallel
                 * self.prefill.dataParallel <= 8 * self.prefill.nodes
@@ -190,7 +199,7 @@ spec:
                   maxUnavailable: 0
                 properties:
                   replicas:
-                    description: How many engines.
+                    description: How many engines. Under autoscaling, only how many to start with.
                     type: integer
                     maximum: 1024
                     minimum: 1
@@ -608,7 +617,7 @@ spec:
                   kvCache: auto
                 properties:
                   replicas:
-                    description: How many engines.
+                    description: How many engines. Under autoscaling, only how many to start with.
                     type: integer
                     maximum: 1024
                     minimum: 1
@@ -796,7 +805,7 @@ spec:
                     type: object
                     required:
                     - path
-                    x-kubernetes-validations: &id011
+                    x-kubernetes-validations: &id013
                     - message: set persistentVolumeClaim or hostPath, not both
                       rule: '!has(self.persistentVolumeClaim) || !has(self.hostPath)'
                     - message: within persistentVolumeClaim or hostPath, path must be a relative path without `..`
@@ -807,14 +816,14 @@ spec:
                         description: A claim that holds the file. It is mounted read-only.
                         type: string
                         maxLength: 253
-                        x-kubernetes-validations: &id008
+                        x-kubernetes-validations: &id010
                         - message: is no Kubernetes name; use small letters and digits, with - or . between them
                           rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
                       hostPath:
                         description: A folder on every node that holds the file. It is mounted read-only.
                         type: string
                         maxLength: 4096
-                        x-kubernetes-validations: &id009
+                        x-kubernetes-validations: &id011
                         - message: must start with /
                           rule: self.matches(r'^(/[^\x00]*)$')
                       path:
@@ -933,6 +942,113 @@ spec:
                     additionalProperties:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+              autoscaling:
+                description: Lets the operator choose how many engines each role has. Left out, replicas says.
+                type: object
+                required:
+                - firstToken
+                - tokenGap
+                x-kubernetes-validations:
+                - message: give prefill or decode a maxReplicas, or remove autoscaling
+                  rule: has(self.prefill) || has(self.decode)
+                properties:
+                  prefill:
+                    description: Left out, prefill keeps to its replicas.
+                    type: object
+                    required:
+                    - maxReplicas
+                    x-kubernetes-validations: &id008
+                    - message: minReplicas cannot be above maxReplicas
+                      rule: self.minReplicas <= self.maxReplicas
+                    properties:
+                      minReplicas:
+                        description: The fewest engines.
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 1
+                      maxReplicas:
+                        description: The most engines.
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                  decode:
+                    description: Left out, decode keeps to its replicas.
+                    type: object
+                    required:
+                    - maxReplicas
+                    x-kubernetes-validations: *id008
+                    properties:
+                      minReplicas:
+                        description: The fewest engines.
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                        default: 1
+                      maxReplicas:
+                        description: The most engines.
+                        type: integer
+                        maximum: 1024
+                        minimum: 1
+                  firstToken:
+                    description: The longest wait for an answer's first token, such as 2s.
+                    type: string
+                    maxLength: 16
+                    x-kubernetes-validations: &id009
+                    - message: is no duration; write one with its unit, such as 50ms, 1.5s or 2m
+                      rule: self.matches(r'^(([0-9]+(?:\.[0-9]+)?)(ms|s|m))$')
+                    - message: must be more than 0
+                      rule: '!self.matches(''^[0.]+[ms]+$'')'
+                  tokenGap:
+                    description: The longest time from one token to the next, such as 50ms.
+                    type: string
+                    maxLength: 16
+                    x-kubernetes-validations: *id009
+                  maxDevices:
+                    description: The most devices that both roles' engines may take together, at one for each rank.
+                      A rollout's surge comes on top.
+                    type: integer
+                    maximum: 1000000
+                    minimum: 1
+                  scaleDownSeconds:
+                    description: How long fewer engines must have been enough before one is stopped.
+                    type: integer
+                    maximum: 86400
+                    minimum: 10
+                    default: 300
+              tracing:
+                description: Where the router and the engines send OpenTelemetry traces.
+                type: object
+                required:
+                - endpoint
+                properties:
+                  endpoint:
+                    description: An OTLP receiver's URL. Over HTTP, one without a path gets /v1/traces.
+                    type: string
+                    maxLength: 1024
+                    x-kubernetes-validations:
+                    - message: is no URL of an OTLP receiver; give one such as http://collector.monitoring:4317
+                      rule: self.matches(r'^(https?://[-._:a-zA-Z0-9\[\]]+(/[!-~]*)?)$')
+                  protocol:
+                    description: Receivers usually take grpc on port 4317, and http/protobuf on 4318.
+                    type: string
+                    enum:
+                    - grpc
+                    - http/protobuf
+                    default: grpc
+                  samplePercent:
+                    description: The share of requests to trace, of those whose client sent no traceparent.
+                    type: integer
+                    maximum: 100
+                    minimum: 0
+                    default: 100
+              logFormat:
+                description: How the router and the engines log. json is one object a line.
+                type: string
+                enum:
+                - text
+                - json
+                default: text
               deterministic:
                 description: Whether a request's numbers are kept independent of all other requests, at some cost
                   in speed. It needs attention backends that declare batch invariance, which a CPU has not.
@@ -1026,7 +1142,7 @@ spec:
                       description: The name of a Secret in the resource's namespace.
                       type: string
                       maxLength: 253
-                      x-kubernetes-validations: *id008
+                      x-kubernetes-validations: *id010
                 maxItems: 16
               weights:
                 description: Where the model's files come from. Left out, the model hub.
@@ -1041,12 +1157,12 @@ spec:
                     description: A claim that holds the model's files. It is mounted read-only.
                     type: string
                     maxLength: 253
-                    x-kubernetes-validations: *id008
+                    x-kubernetes-validations: *id010
                   hostPath:
                     description: A folder on every node that holds the model's files. It is mounted read-only.
                     type: string
                     maxLength: 4096
-                    x-kubernetes-validations: *id009
+                    x-kubernetes-validations: *id011
                   tokenSecret:
                     description: Holds the token for the model hub.
                     type: object
@@ -1058,19 +1174,19 @@ spec:
                         description: The name of a Secret in the resource's namespace.
                         type: string
                         maxLength: 253
-                        x-kubernetes-validations: *id008
+                        x-kubernetes-validations: *id010
                       key:
                         description: The key within the Secret.
                         type: string
                         maxLength: 253
-                        x-kubernetes-validations: &id012
+                        x-kubernetes-validations: &id014
                         - message: is no key of a Secret; use letters, digits, -, _ and .
                           rule: self.matches(r'^([-._a-zA-Z0-9]+)$')
                   subPath:
                     description: The model's folder within the claim or the host path.
                     type: string
                     maxLength: 4096
-                    x-kubernetes-validations: &id010
+                    x-kubernetes-validations: &id012
                     - message: must be a relative path without `..`
                       rule: '!self.startsWith(''/'') && !(''/'' + self + ''/'').contains(''/../'')'
               draftWeights:
@@ -1087,35 +1203,35 @@ spec:
                     description: A claim that holds the draft's files. It is mounted read-only.
                     type: string
                     maxLength: 253
-                    x-kubernetes-validations: *id008
+                    x-kubernetes-validations: *id010
                   hostPath:
                     description: A folder on every node that holds the draft's files. It is mounted read-only.
                     type: string
                     maxLength: 4096
-                    x-kubernetes-validations: *id009
+                    x-kubernetes-validations: *id011
                   subPath:
                     description: The draft's folder within the claim or the host path.
                     type: string
                     maxLength: 4096
-                    x-kubernetes-validations: *id010
+                    x-kubernetes-validations: *id012
               hiddenStates:
                 description: The layers whose states prefill writes out for each prompt, and where to.
                 type: object
                 required:
                 - layers
                 - path
-                x-kubernetes-validations: *id011
+                x-kubernetes-validations: *id013
                 properties:
                   persistentVolumeClaim:
                     description: A claim that prefill's pods write to.
                     type: string
                     maxLength: 253
-                    x-kubernetes-validations: *id008
+                    x-kubernetes-validations: *id010
                   hostPath:
                     description: A folder on every node that prefill's pods write to.
                     type: string
                     maxLength: 4096
-                    x-kubernetes-validations: *id009
+                    x-kubernetes-validations: *id011
                   layers:
                     description: 0 is the embeddings, and N the output of the Nth layer, before any final norm.
                     type: array
@@ -1145,12 +1261,12 @@ spec:
                     description: The name of a Secret in the resource's namespace.
                     type: string
                     maxLength: 253
-                    x-kubernetes-validations: *id008
+                    x-kubernetes-validations: *id010
                   key:
                     description: The key within the Secret.
                     type: string
                     maxLength: 253
-                    x-kubernetes-validations: *id012
+                    x-kubernetes-validations: *id014
               sharedMemory:
                 description: The limit of each engine pod's /dev/shm.
                 maxLength: 32
@@ -1230,7 +1346,7 @@ spec:
                     description: The Volcano queue.
                     type: string
                     maxLength: 253
-                    x-kubernetes-validations: *id008
+                    x-kubernetes-validations: *id010
                   deadlineSeconds:
                     description: How long an engine may stay half placed before it gives its devices back, and how
                       long a replacement may stay unable to start before a rollout in place goes back.
