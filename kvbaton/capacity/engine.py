@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import math
-import sched
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,16 +26,22 @@ class Clock:
 
     def __init__(self) -> None:
         self.now = 0.0
-        self._events = sched.scheduler(lambda: self.now, self._sleep)
+        # A heap. With `sched`, which locks and sleeps at each event, a replay takes much longer.
+        self._events: list[tuple[float, int, Callable[..., None], tuple[object, ...]]] = []
+        self._order = itertools.count()
 
     def at(self, moment: float, action: Callable[..., None], *arguments: object) -> None:
-        self._events.enterabs(moment, 0, action, arguments)
+        heapq.heappush(self._events, (moment, next(self._order), action, arguments))
 
     def run(self) -> None:
-        self._events.run()
+        while self._events:
+            moment, _, action, arguments = heapq.heappop(self._events)
+            if moment > self.now:
+                self.now = moment
+            action(*arguments)
 
-    def _sleep(self, seconds: float) -> None:
-        self.now += seconds
+    def stop(self) -> None:
+        self._events.clear()
 
 
 def _nothing() -> None:
@@ -66,12 +71,14 @@ class Engine:
     ) -> None:
         self.cache = Cache(profile.cache_tokens // block_tokens)
         self.busy = 0.0  # seconds in steps
+        # Counts since its start, as a real engine reports them. All but the first are of tokens.
+        self.steps = self.computed = self.cached = self.received_tokens = self.generated = 0
         self._clock, self._profile, self._block, self._on_change = clock, profile, block_tokens, on_change
         self._waiting: deque[Job] = deque()
         self._loads: deque[Job] = deque()  # those that wait for room to receive into
         self._computing: deque[Job] = deque()
         self._decoding: list[tuple[int, int, Job]] = []  # a heap, by the step that ends each
-        self._seated = self._steps = self._context = 0
+        self._seated = self._context = 0
         self._order = itertools.count()
         self._stretch: _Stretch | None = None
 
@@ -79,6 +86,14 @@ class Engine:
     def room(self) -> int:
         """Tokens of cache, once the loads that wait have theirs."""
         return (self.cache.free - sum(map(self._size, self._loads))) * self._block
+
+    @property
+    def running(self) -> int:
+        return self._seated
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting) + len(self._loads)
 
     def submit(self, job: Job) -> None:
         (self._loads if job.receives else self._waiting).append(job)
@@ -88,6 +103,7 @@ class Engine:
     def received(self, job: Job) -> None:
         self._fill(job)
         job.computed = job.tokens - 1
+        self.received_tokens += job.computed - job.cached
         self._computing.append(job)
         self._wake()
 
@@ -111,6 +127,7 @@ class Engine:
             return None
         self._seated += 1
         job.cached = job.computed = hits * self._block
+        self.cached += job.cached
         self._on_change()
         self._clock.at(self._clock.now, job.on_admitted)
         return queue.popleft()
@@ -132,24 +149,25 @@ class Engine:
         costs, answers = self._profile.costs, len(self._decoding)
         each = costs.step + costs.sequence * answers + costs.context * self._context
         budget, ending = self._profile.chunk - answers, []
-        computes = False
+        computes = 0
         while budget > 0:
             if not self._computing:
                 if (job := self._admit(self._waiting)) is None:
                     break
                 self._fill(job)  # no later request is scheduled before all of this one is
                 self._computing.append(job)
-            job, computes = self._computing[0], True
+            job = self._computing[0]
             tokens = min(budget, job.tokens - job.computed)
             each += costs.token * tokens + costs.pair * pairs(job.computed, tokens)
             budget -= tokens
+            computes += tokens
             job.computed += tokens
             if job.computed == job.tokens:
                 ending.append(self._computing.popleft())
         if computes or answers:
-            steps = 1 if computes else self._decoding[0][0] - self._steps
+            steps = 1 if computes else self._decoding[0][0] - self.steps
             each += costs.context * answers * (steps - 1) / 2
-            self._run(_Stretch(self._clock.now, max(each, 1e-9), steps, ending))
+            self._run(_Stretch(self._clock.now, max(each, 1e-9), steps, ending, computes))
 
     def _run(self, stretch: "_Stretch") -> None:
         self._stretch = stretch
@@ -159,13 +177,15 @@ class Engine:
         if stretch is not self._stretch:
             return  # it was cut short
         self.busy += stretch.each * stretch.steps
-        self._steps += stretch.steps
+        self.steps += stretch.steps
+        self.computed += stretch.computes
+        self.generated += len(self._decoding) * stretch.steps + len(stretch.ending)
         self._context += len(self._decoding) * stretch.steps
         for job in stretch.ending:
             self._context += job.tokens + 1
-            heapq.heappush(self._decoding, (self._steps + job.answer - 1, next(self._order), job))
+            heapq.heappush(self._decoding, (self.steps + job.answer - 1, next(self._order), job))
             job.on_first()
-        while self._decoding and self._decoding[0][0] <= self._steps:
+        while self._decoding and self._decoding[0][0] <= self.steps:
             job = heapq.heappop(self._decoding)[2]
             self._context -= job.tokens + job.answer
             self._seated -= 1
@@ -182,3 +202,4 @@ class _Stretch:
     each: float  # seconds
     steps: int
     ending: Sequence[Job]  # whose prompts it completes
+    computes: int = 0  # prompt tokens

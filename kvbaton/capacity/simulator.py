@@ -61,19 +61,20 @@ def simulate(
             f"The trace has a request of {longest} tokens, and a cache has {smallest}: "
             f"give each cache room for it, in whole blocks of {trace.block_tokens}."
         )
-    router = _Router(trace.block_tokens, prefills, decodes, policy)
+    router = Router(trace.block_tokens, prefills, decodes, policy)
     for arrival in trace.arrivals:
         router.clock.at(arrival.at, router.arrive, arrival)
     router.clock.run()
     return Outcome(router.served, {name: member.engine.busy for name, member in router.members.items()})
 
 
-class _Member:
+class Member:
     """An engine, and what the router knows of it."""
 
-    def __init__(self, router: "_Router", name: str, role: Role, profile: Profile) -> None:
+    def __init__(self, router: "Router", name: str, role: Role, profile: Profile) -> None:
         self.name, self.costs, self.load = name, profile.costs, Load()
         self.engine = Engine(router.clock, profile, router.block_tokens, self._changed)
+        self.ready = True  # it is given requests
         self.link_free = 0.0  # when it will have sent all that it has begun to
         self.about = Descriptor(
             *(
@@ -109,7 +110,9 @@ class _Member:
         self.load.reported(self.engine.room)
 
 
-class _Router:
+class Router:
+    """The router's policy code on simulated time. Members may be added while it runs."""
+
     def __init__(
         self, block_tokens: int, prefills: Sequence[Profile], decodes: Sequence[Profile], policy: Policy
     ) -> None:
@@ -117,7 +120,7 @@ class _Router:
         self.served: list[Served] = []
         roles: dict[Role, Sequence[Profile]] = {"prefill": prefills, "decode": decodes}
         self.members = {
-            f"{role}-{number}": _Member(self, f"{role}-{number}", role, profile)
+            f"{role}-{number}": Member(self, f"{role}-{number}", role, profile)
             for role, profiles in roles.items()
             for number, profile in enumerate(profiles)
         }
@@ -130,6 +133,7 @@ class _Router:
             [
                 seen(name, "", member.about, 0, member.load, prompt, held.get((name, 0), 0), False)
                 for name, member in self.members.items()
+                if member.ready
             ]
         )
         assert chosen, "every rank here can run a request whole"
