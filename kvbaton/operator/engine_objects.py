@@ -6,7 +6,7 @@ from kvbaton.operator.names import Object, Owner, digest, timestamp
 from kvbaton.operator.revision import Revision
 from kvbaton.protocol.cluster import ENGINE, ENGINE_PORTS, REVISION
 
-_PORTS = {"prefill": 8100, "decode": 8200}
+POD_PORTS = {"prefill": 8100, "decode": 8200}
 
 # Below the ports of Mooncake, of HCCL and of NodePort Services, and above the kubelet's.
 _HOST_PORTS = range(11000, 15000, ENGINE_PORTS)
@@ -15,7 +15,7 @@ _HOST_PORTS = range(11000, 15000, ENGINE_PORTS)
 def engine_port(owner: Owner, revision: Revision, slot: int) -> int:
     """On a node's network, the engines of both roles and of successive revisions each get their own."""
     if not revision.data.get("network", {}).get("host"):
-        return _PORTS[revision.role]
+        return POD_PORTS[revision.role]
     lane = 2 * (revision.number % 5) + (revision.role == "decode")
     start = int(digest([owner.namespace, owner.name]), 16) + lane * len(_HOST_PORTS) // 10
     return _HOST_PORTS[(start + slot) % len(_HOST_PORTS)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from kvbaton.operator.names import Object, seconds
-from kvbaton.protocol.cluster import ERROR_PREFIX
+from kvbaton.protocol.logs import error_in
 
 # The most telling first: in an engine of several pods, the others only wait for the one that has it.
 Reason = Literal[
@@ -84,7 +84,7 @@ def _container_problem(pod: str, container: Object) -> Problem | None:
 
 def _ending(pod: str, ended: Object) -> Problem:
     lines = [line.strip() for line in ended.get("message", "").splitlines() if line.strip()]
-    ours = [line.partition(ERROR_PREFIX)[2] for line in lines if ERROR_PREFIX in line]
+    ours = [*filter(None, map(error_in, lines))]
     if ended.get("reason") == "OOMKilled":
         return Problem("Crashed", f"pod {pod} ran out of memory: raise its memory limit")
     if ours:

@@ -28,3 +28,5 @@ class Settings:
     images: Mapping[str, str] = field(default_factory=default_images)
     namespace: str | None = None  # the only one to watch
     home: str | None = None  # the namespace of the operator's own pod; None outside a pod
+    # Pods that may reach engines, for their metrics: a namespace, and the label app.kubernetes.io/name.
+    scrapers: tuple[tuple[str, str], ...] = ()

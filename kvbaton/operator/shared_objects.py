@@ -1,6 +1,7 @@
 """What a resource has whatever its revisions: Services, disruption budgets, a NetworkPolicy and a Secret."""
 
 from kvbaton.operator.containers import SECRET_KEY
+from kvbaton.operator.engine_objects import POD_PORTS
 from kvbaton.operator.names import Object, Owner
 from kvbaton.operator.router_objects import ROUTER
 from kvbaton.operator.settings import Settings
@@ -60,14 +61,22 @@ def _network_policy(owner: Owner, settings: Settings) -> Object:
         {"ports": [{"protocol": "TCP", "port": ROUTER_PORT}]},
     ]
     if settings.home:
-        operator = {
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": settings.home}},
-            "podSelector": {"matchLabels": _OPERATOR_LABELS},
-        }
+        operator = _peer(settings.home, _OPERATOR_LABELS)
         ingress.append({"from": [operator], "ports": [{"protocol": "TCP", "port": ROUTER_CONTROL_PORT}]})
+    if settings.scrapers:
+        peers = [_peer(namespace, {"app.kubernetes.io/name": name}) for namespace, name in settings.scrapers]
+        ports = [{"protocol": "TCP", "port": port} for port in POD_PORTS.values()]
+        ingress.append({"from": peers, "ports": ports})
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
         "metadata": owner.metadata(owner.stem),
         "spec": {"podSelector": ours, "policyTypes": ["Ingress"], "ingress": ingress},
+    }
+
+
+def _peer(namespace: str, labels: dict[str, str]) -> Object:
+    return {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+        "podSelector": {"matchLabels": labels},
     }

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from kvbaton.protocol.cluster import LONGEST_QUEUE, MAX_QUEUE
 from kvbaton.protocol.descriptor import Role
+from kvbaton.protocol.logs import LogFormat
 from kvbaton.protocol.transfer import Codec, CodecSetting, Split, codecs_of
 from kvbaton.spec import context
 from kvbaton.spec.autoscaling import Autoscaling
@@ -32,7 +33,7 @@ from kvbaton.spec.pods import (
 from kvbaton.spec.rules import Rule, shaped
 from kvbaton.spec.section import Section
 from kvbaton.spec.speculation import has_draft
-from kvbaton.spec.telemetry import LogFormat, Tracing, engine_variables, router_variables
+from kvbaton.spec.telemetry import Tracing, engine_variables, router_variables
 
 GROUP, VERSION, PLURAL = "kvbaton.io", "v1alpha1", "modeldeployments"
 API_VERSION = f"{GROUP}/{VERSION}"
@@ -314,6 +315,10 @@ class Spec(Section):
         """The fewest and the most engines that a role may have."""
         bounds, replicas = self.autoscaling and self.autoscaling.bounds(role), self.workers(role).replicas
         return (bounds.min_replicas, bounds.max_replicas) if bounds else (replicas, replicas)
+
+    def within_range(self, role: Role, replicas: int) -> int:
+        least, most = self.replica_range(role)
+        return min(max(replicas, least), most)
 
     def ranks_per_node(self, role: Role) -> int:
         return self.ranks(role) // self.workers(role).nodes

@@ -6,10 +6,9 @@ from pydantic import Field
 
 from kvbaton.protocol.cluster import LOG_FORMAT_VARIABLE
 from kvbaton.protocol.descriptor import Role
+from kvbaton.protocol.logs import LogFormat
 from kvbaton.spec.rules import shaped
 from kvbaton.spec.section import Section
-
-LogFormat = Literal["text", "json"]
 
 ENDPOINT = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
 PROTOCOL = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"

@@ -1,0 +1,60 @@
+"""How the fields for traces, logs and metrics reach pods."""
+
+from kvbaton.operator.settings import Settings
+from tests.operator.world import World
+
+ENDPOINT = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
+TRACING = {"endpoint": "http://collector:4317", "samplePercent": 5}
+
+
+def env(world, role):
+    (pod,) = world.pods(role)
+    return {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+
+
+def test_pods_get_no_variable_for_what_was_not_asked():
+    world = World().run(10)
+    names = [name for role in ("router", "prefill", "decode") for name in env(world, role)]
+    assert [name for name in names if "OTEL" in name or "LOG" in name] == []
+
+
+def test_every_pod_is_told_the_receiver_and_the_format_and_only_routers_choose_requests():
+    world = World(tracing=TRACING, logFormat="json").run(10)
+    for role in ("router", "prefill", "decode"):
+        told = {
+            ENDPOINT: "http://collector:4317",
+            "OTEL_SERVICE_NAME": f"kvbaton-{role}",
+            "KVBATON_LOG_FORMAT": "json",
+        }
+        assert told.items() <= env(world, role).items()
+    assert env(world, "router")["OTEL_TRACES_SAMPLER_ARG"] == "0.05"
+    assert env(world, "decode")["OTEL_TRACES_SAMPLER"] == "parentbased_always_off"
+
+
+def test_another_share_of_requests_restarts_only_routers():
+    world = World(tracing=TRACING).run().watch().set(tracing={"samplePercent": 50}).run()
+    assert [name.split("-")[1] for name in world.started] == ["router"]
+
+
+def test_over_http_a_receiver_gets_the_standard_path_unless_it_has_one():
+    for stated, sent in (("/", "/v1/traces"), ("", "/v1/traces"), ("/otlp/$(A)", "/otlp/$$(A)")):
+        world = World(tracing={"endpoint": f"http://a:4318{stated}", "protocol": "http/protobuf"}).run(10)
+        assert env(world, "router")[ENDPOINT] == env(world, "decode")[ENDPOINT] == f"http://a:4318{sent}"
+
+
+def test_a_users_own_variable_wins():
+    world = World(tracing=TRACING, decode={"env": [{"name": "OTEL_SERVICE_NAME", "value": "mine"}]}).run(10)
+    assert env(world, "decode")["OTEL_SERVICE_NAME"] == "mine"
+
+
+def test_scrapers_are_let_in_to_the_engines_api_ports_only():
+    world = World()
+    world.settings = Settings(scrapers=(("monitoring", "prometheus"),))
+    (policy,) = world.run(10).of_kind("NetworkPolicy")
+    (peer,), ports = policy["spec"]["ingress"][-1].values()
+    assert peer == {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}},
+        "podSelector": {"matchLabels": {"app.kubernetes.io/name": "prometheus"}},
+    }
+    engines = [pod["spec"]["containers"][0] for role in ("prefill", "decode") for pod in world.pods(role)]
+    assert [each["port"] for each in ports] == [each["ports"][0]["containerPort"] for each in engines]
