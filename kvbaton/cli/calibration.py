@@ -3,12 +3,14 @@
 import contextlib
 import subprocess
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from typing import TypeVar
 
 import msgspec
 
+from kvbaton.cli import logs
 from kvbaton.cli.engine import environment
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.calibration import Found, Refusal, Report, Task
@@ -34,13 +36,17 @@ def perform(task: Task, kind: type[Answer], env: Mapping[str, str]) -> Answer:
         env=environment({**quiet, **env}),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE if logs.is_json() else None,
     ) as child:
         assert child.stdin
         assert child.stdout
+        relay = threading.Thread(target=_relay, args=[child.stderr or ()], daemon=True)
+        relay.start()
         with contextlib.suppress(BrokenPipeError):
             child.stdin.write(line)
             child.stdin.flush()
         output = child.stdout.read()
+        relay.join()
     if not output:
         hint = "it may have run out of memory" if child.returncode == -9 else "see its output above"
         raise KvbatonError(f"calibration's process ended with status {child.returncode}: {hint}")
@@ -49,3 +55,9 @@ def perform(task: Task, kind: type[Answer], env: Mapping[str, str]) -> Answer:
         raise KvbatonError(answer.message)
     assert isinstance(answer, kind)
     return answer
+
+
+def _relay(lines: Iterable[bytes]) -> None:
+    """Through this process's standard error, which turns them into JSON."""
+    for line in lines:
+        sys.stderr.write(line.decode(errors="replace"))

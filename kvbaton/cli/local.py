@@ -72,6 +72,17 @@ def _folder(volume: Volume, sub_path: str | None, otherwise: str) -> str | None:
     return None
 
 
+def at_fixed_size(spec: Spec) -> Spec:
+    """Each role gets the engines that the operator would start it with."""
+    if spec.autoscaling is None:
+        return spec
+    counts = {role: spec.within_range(role, spec.workers(role).replicas) for role in spec.roles}
+    told = " and ".join(f"{count} {role}" for role, count in counts.items())
+    _warn(f"autoscaling needs a cluster's operator, so here the engines stay at {told}")
+    sized = {role: spec.workers(role).model_copy(update={"replicas": n}) for role, n in counts.items()}
+    return spec.model_copy(update={"autoscaling": None} | sized)
+
+
 def on_one_node(spec: Spec, role: Role) -> Spec:
     workers = spec.workers(role)
     if workers.nodes == 1:

@@ -3,11 +3,10 @@
 import asyncio
 import gc
 import ipaddress
-import logging
 import socket
 from contextlib import ExitStack
 
-from kvbaton.cli import report
+from kvbaton.cli import logs, report
 from kvbaton.cli.addresses import LOOPBACK, address_of, reserve, url_of
 from kvbaton.cli.lifetime import run_until_stopped
 from kvbaton.cli.secret import warn_without_secret
@@ -32,7 +31,7 @@ def run_router(
         if control_port is not None:
             control = held.enter_context(reserve(host, control_port, "--control-port"))
         warn_without_secret(address)
-        report.send_log_to(logging.StreamHandler())
+        logs.send_log_to()
         leaving = asyncio.Event()
         main = _route(config, front, control, leaving, drain_seconds or 0)
         run_until_stopped(main, None if drain_seconds is None else leaving.set)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import aiohttp
 
-from kvbaton.cli import local, report, watch
+from kvbaton.cli import local, logs, report, watch
 from kvbaton.cli.addresses import LOOPBACK, address_of, reserve, reserve_engine, url_of
 from kvbaton.cli.admission import Admission
 from kvbaton.cli.cache import with_scales
@@ -39,7 +39,7 @@ def serve(spec: Spec, *, host: str, port: int, api_key: str | None, api_key_file
         front = sockets.enter_context(reserve(host, port))
         front.listen()  # claims the port now, so that a second `serve` is refused at once
         local.check_front_door(spec, address_of(front)[0], keyed=bool(api_key or api_key_file))
-        spec = local.without_cluster(spec)
+        spec = local.at_fixed_size(local.without_cluster(spec))
         for role in spec.roles:
             spec = local.on_one_node(spec, role)
         envs = {role: local.environment(spec, role) for role in spec.roles}
@@ -52,6 +52,7 @@ def serve(spec: Spec, *, host: str, port: int, api_key: str | None, api_key_file
             replace(engine, env={**engine.env, **own})
             for engine, own in zip(_plan(spec, envs, found, sockets), devices, strict=True)
         ]
+        os.environ.update(spec.router_env)  # only now, since the engines have variables of their own
         run_until_stopped(_supervise(spec, engines, front, api_key, api_key_file))
 
 
@@ -98,16 +99,16 @@ async def _supervise(
         secret=secret.encode(),
     )
     folder = Path(tempfile.mkdtemp(prefix="kvbaton-"))
-    logs = {engine.id: folder / f"{engine.id}.log" for engine in engines}
-    logs["router"] = folder / "router.log"
-    report.send_log_to(logging.FileHandler(logs["router"]))
-    report.say("\n  ".join([f"Loading {spec.model}. Logs:", *map(str, logs.values())]))
+    files = {engine.id: folder / f"{engine.id}.log" for engine in engines}
+    files["router"] = folder / "router.log"
+    logs.send_log_to(logging.FileHandler(files["router"]))
+    report.say("\n  ".join([f"Loading {spec.model}. Logs:", *map(str, files.values())]))
 
     async with contextlib.AsyncExitStack() as stack:
         workers = {}
         for engine in engines:
             signed = replace(engine, env={**engine.env, SECRET_VARIABLE: secret})
-            workers[engine.id] = await stack.enter_async_context(Supervisor(signed, logs[engine.id]))
+            workers[engine.id] = await stack.enter_async_context(Supervisor(signed, files[engine.id]))
         for worker in workers.values():
             stack.callback(worker.stop)  # all together, before any is waited for
         url = url_of(front)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Self
 
-from kvbaton.cli import report, watch
+from kvbaton.cli import logs, report, watch
 from kvbaton.cli.admission import POLL_SECONDS, Admission
 from kvbaton.cli.backoff import Backoff
 from kvbaton.cli.lifetime import first_of
@@ -76,7 +76,8 @@ class Supervisor:
                 report.complain("warning", line)
             await self._run.aclose()
             with contextlib.suppress(OSError):
-                self._log.write(f"\nkvbaton: {line}\n\n".encode(errors="replace"))
+                note = logs.remark(line) if logs.is_json() else f"\nkvbaton: {line}\n"
+                self._log.write(f"{note}\n".encode(errors="replace"))
             await asyncio.sleep(pause)
             try:
                 await self._start()

@@ -10,7 +10,9 @@ from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import BinaryIO
 
-from kvbaton.cli import engine_log, guard
+from kvbaton.cli import engine_log, guard, logs
+from kvbaton.cli.json_log import Converter
+from kvbaton.protocol.cluster import LOG_FORMAT_VARIABLE
 
 # A fault logged longer ago than this was survived, so it is not why the engine died.
 _RECENT_SECONDS = 30.0
@@ -23,6 +25,7 @@ class Worker:
         self.stage = engine_log.FIRST_STAGE
         self._process = process
         self._log = log
+        self._json = Converter() if logs.is_json() else None
         self._lines: deque[tuple[float, str]] = deque(maxlen=_RECENT_LINES)
         self._ending = asyncio.create_task(self._end())
 
@@ -53,15 +56,20 @@ class Worker:
         assert self._process.stdout
         unfinished = b""
         while chunk := await self._process.stdout.read(65536):
-            self._write(chunk)
             *lines, unfinished = (unfinished[-_MAX_LINE_BYTES:] + chunk).split(b"\n")
-            for line in lines:
-                text = line[:_MAX_LINE_BYTES].decode(errors="replace")
-                self._lines.append((time.monotonic(), text))
-                self.stage = engine_log.next_stage(self.stage, text)
+            self._take(chunk, lines)
         if unfinished:  # as a progress bar is; our own last line must start a line
-            self._lines.append((time.monotonic(), unfinished.decode(errors="replace")))
-            self._write(b"\n")
+            self._take(b"\n", [unfinished])
+        if self._json:
+            self._write(self._json.flush().encode())
+
+    def _take(self, chunk: bytes, lines: Sequence[bytes]) -> None:
+        """`lines` are those that `chunk` completes."""
+        texts = [line[:_MAX_LINE_BYTES].decode(errors="replace") for line in lines]
+        self._write("".join(map(self._json.feed, texts)).encode() if self._json else chunk)
+        for text in texts:
+            self._lines.append((time.monotonic(), text))
+            self.stage = engine_log.next_stage(self.stage, text)
 
     def _write(self, data: bytes) -> None:
         # Keep reading when the disk is full or the terminal is gone, or the engine would block.
@@ -81,7 +89,7 @@ def _signal_session(session: int, number: signal.Signals) -> None:
 async def running(argv: Sequence[str], env: Mapping[str, str], log: BinaryIO) -> AsyncIterator[Worker]:
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-I", "-S", guard.__file__, *argv),
-        env=dict(env),
+        env={**env, LOG_FORMAT_VARIABLE: "json"} if logs.is_json() else dict(env),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,

@@ -1,6 +1,6 @@
-"""Keeps clients' text out of the log of vLLM's server.
+"""An engine's log: keeps clients' text out of it, and gives each line a level.
 
-It logs no request by default, but its warnings and errors quote the ones that it finds fault with.
+vLLM's server logs no request by default, but its warnings and errors quote the ones that it finds fault with.
 """
 
 import logging
@@ -15,7 +15,7 @@ _SERVING = re.compile(
     r"uvicorn\.error|vllm\.(entrypoints\.(?!launcher|cli)|renderers|parser|tool_parsers|reasoning|multimodal"
     r"|sampling_params|v1\.structured_output|v1\.engine\.(detokenizer|input_processor))"
 )
-_REQUEST_ID = re.compile(r"(chatcmpl-|cmpl-|resp_)[-\w]+", re.ASCII)
+_REQUEST_ID = re.compile(r"(chatcmpl-|cmpl-|resp_)[-\w.:/+=@]+", re.ASCII)
 
 
 class _Withheld:
@@ -24,6 +24,20 @@ class _Withheld:
 
     def __repr__(self) -> str:
         return f"<{self._kind} withheld>"
+
+
+class _Levelled(logging.Formatter):
+    """As vLLM's own, with the logger's name in place of the file's. `cli/json_log.py` reads it."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{record.levelname} {self.formatTime(record, '%m-%d %H:%M:%S')} [{record.name}] "
+        return prefix + super().format(record).replace("\n", "\r\n" + prefix)
+
+
+def show_levels() -> None:
+    """vLLM sets up only its own loggers. Ours, and other libraries', would print the bare message."""
+    if logging.lastResort:
+        logging.lastResort.setFormatter(_Levelled())
 
 
 def withhold_requests() -> None:

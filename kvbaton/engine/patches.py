@@ -6,12 +6,15 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kvbaton.engine import determinism
+from kvbaton.engine import determinism, logs
+from kvbaton.protocol.cluster import LOG_FORMAT_VARIABLE
 from kvbaton.spec.group import CPU_RAY_VARIABLE
 
 
 def apply() -> None:
     """vLLM calls this in each process, also of servers that are not ours, so the launch must ask for it."""
+    if os.environ.get(LOG_FORMAT_VARIABLE) == "json":
+        logs.show_levels()
     if shared := os.environ.get("KVBATON_SHARED_CORES"):
         _read_queues_asleep()
         _rotate_latent_attention_in_torch()
@@ -130,8 +133,6 @@ def doze_while_waiting() -> Callable[[], None]:
 
 def prepare_server(state: Any) -> None:
     """`state` is that of vLLM's HTTP application, once it serves."""
-    from kvbaton.engine import logs
-
     config = state.vllm_config
     logs.withhold_requests()
     _prefill_without_grammars(state.engine_client)

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton.cli import report
+from kvbaton.cli import logs as cli_logs
 from kvbaton.router.answering import faults
 from kvbaton.router.door import logs
 from kvbaton.router.formats import legs
@@ -31,7 +31,7 @@ def log(monkeypatch):
     text, root, ours = io.StringIO(), logging.getLogger(), logging.getLogger("kvbaton")
     level, handler = ours.level, logging.StreamHandler(text)
     monkeypatch.setattr(logging, "basicConfig", lambda handlers: root.addHandler(*handlers))
-    report.send_log_to(handler)
+    cli_logs.send_log_to(handler)
     yield text.getvalue
     root.removeHandler(handler)
     ours.setLevel(level)
@@ -101,16 +101,15 @@ def test_a_traceback_has_its_frames_and_types_and_no_message(rig, log, monkeypat
     assert PRIVATE not in log()
 
 
-def test_odd_bytes_in_a_header_stay_text_there_and_back(rig):
+def test_odd_bytes_in_a_header_stay_text(rig):
     body = json.dumps(REQUEST).encode()
     head = b"POST /v1/completions HTTP/1.1\r\nconnection: close\r\ncontent-length: %d\r\n" % len(body)
     odd = "a\u2028b\x85set-cookie:\tc".encode() + b"\xff%0A"
     with socket.create_connection(("127.0.0.1", rig.port), timeout=10) as sock, sock.makefile("rb") as file:
-        sock.sendall(head + b"x-request-id: %s\r\n\r\n" % odd + body)
-        lines = file.read().split(b"\r\n")
+        sock.sendall(head + b"x-session-id: %s\r\n\r\n" % odd + body)
+        file.read()
     text = "a%E2%80%A8b%C2%85set-cookie:%09c%FF%0A"
-    assert [worker.calls[0].request.headers["x-request-id"] for worker in rig.workers] == [text] * 2
-    assert f"x-request-id: {text}".encode() in lines
+    assert [worker.calls[0].request.headers["x-session-id"] for worker in rig.workers] == [text] * 2
 
 
 def test_no_request_adds_a_series_or_a_header(rig):

@@ -1,13 +1,14 @@
 """`kvbaton operator`."""
 
-import logging
 import os
+import re
 from typing import Annotated
 
 from typer import Option
 
-from kvbaton.cli import report
+from kvbaton.cli import logs
 from kvbaton.cli.addresses import LOOPBACK
+from kvbaton.cli.commands.telemetry import LogFormatFlag
 from kvbaton.errors import KvbatonError
 from kvbaton.operator.settings import IMAGE_KINDS, Settings, default_images
 from kvbaton.protocol.cluster import POD_IP
@@ -20,6 +21,23 @@ Images = Annotated[
         help=f"A default image. Repeat it for more. The kinds: {', '.join(IMAGE_KINDS)}.",
     ),
 ]
+Scrapers = Annotated[
+    list[str] | None,
+    Option(
+        "--scraper",
+        metavar="NS/NAME",
+        help="Lets the pods in NS with the label app.kubernetes.io/name=NAME scrape engines. May repeat.",
+    ),
+]
+_SCRAPER = re.compile(
+    r"([a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?)/([A-Za-z0-9](?:[-.\w]{0,61}[A-Za-z0-9])?)", re.A
+)
+
+
+def _scraper(text: str) -> tuple[str, str]:
+    if not (match := _SCRAPER.fullmatch(text)):
+        raise KvbatonError(f"--scraper is {text!r}: write NAMESPACE/NAME, such as monitoring/prometheus")
+    return match[1], match[2]
 
 
 def images_from(pairs: list[str] | None) -> dict[str, str]:
@@ -40,18 +58,21 @@ def operator(
     health_port: Annotated[
         int | None, Option(min=1, max=65535, metavar="PORT", help="Serves /healthz, for a liveness probe.")
     ] = None,
+    scrapers: Scrapers = None,
+    log_format: LogFormatFlag = None,
 ) -> None:
     """Run the Kubernetes operator. The chart does this for you; outside a pod it uses KUBECONFIG.
 
     Example: kvbaton operator --namespace models
     """
-    settings = Settings(images_from(images), namespace, os.environ.get("KVBATON_POD_NAMESPACE"))
+    home = os.environ.get("KVBATON_POD_NAMESPACE")
+    settings = Settings(images_from(images), namespace, home, scrapers=tuple(map(_scraper, scrapers or ())))
     import uvloop
     from yarl import URL
 
     from kvbaton.operator.controller import operate
 
-    report.send_log_to(logging.StreamHandler())
+    logs.send_log_to()
     host = os.environ.get(POD_IP, LOOPBACK)
     health = URL.build(scheme="http", host=host, port=health_port, path="/healthz")
     uvloop.run(operate(settings, str(health) if health_port else None))

@@ -16,6 +16,7 @@ from kvbaton.cli.commands.options import (
     Port,
     check_keys,
 )
+from kvbaton.cli.commands.telemetry import LogFormatFlag
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import DEPLOYMENT, LONGEST_QUEUE, MAX_QUEUE, SETTLE_SECONDS
 from kvbaton.protocol.routes import deployment_secret
@@ -41,6 +42,7 @@ def router(
     api_key_file: ApiKeyFile = None,
     host: Host = LOOPBACK,
     port: Port = 8000,
+    log_format: LogFormatFlag = None,
     discover: Annotated[
         str | None,
         Option(
@@ -76,6 +78,8 @@ def router(
     ] = None,
 ) -> None:
     """Run the OpenAI-compatible front door, for engines that were started elsewhere.
+
+    Set OTEL_EXPORTER_OTLP_ENDPOINT to send traces there.
 
     Example: kvbaton router --prefill http://192.0.2.1:8100 --decode http://192.0.2.2:8200
     """

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+from kvbaton.cli import logs
 from kvbaton.cli.addresses import LOOPBACK
 from kvbaton.cli.commands.options import (
     CODEC_HELP,
@@ -25,6 +26,7 @@ from kvbaton.cli.commands.options import (
     check_keys,
     states_fields,
 )
+from kvbaton.cli.commands.telemetry import LogFormatFlag
 from kvbaton.cli.description import described
 from kvbaton.protocol.cluster import MAX_QUEUE
 from kvbaton.protocol.transfer import CodecSetting, Split
@@ -64,8 +66,11 @@ def serve(
     api_key_file: ApiKeyFile = None,
     host: Host = LOOPBACK,
     port: Port = 8000,
+    log_format: LogFormatFlag = None,
 ) -> None:
     """Run the whole system on this machine: prefill engines, decode engines and the router.
+
+    Set OTEL_EXPORTER_OTLP_ENDPOINT to send traces there.
 
     Example: kvbaton serve HuggingFaceTB/SmolLM2-135M-Instruct --prefill-tp 3 -- --max-model-len 4096
     """
@@ -85,6 +90,7 @@ def serve(
         **states_fields(hidden_states_layers, hidden_states_folder),
     }
     spec = described(file, words or [], fields)
+    logs.use_format(log_format or spec.log_format)
     check_keys(api_key, api_key_file)
     from kvbaton.cli.serve import serve
 

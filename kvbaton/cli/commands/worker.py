@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from kvbaton.cli import local
+from kvbaton.cli import local, logs
 from kvbaton.cli.addresses import LOOPBACK
 from kvbaton.cli.commands.options import (
     CONNECTOR_HELP,
@@ -25,6 +25,7 @@ from kvbaton.cli.commands.options import (
     cache_fields,
     states_fields,
 )
+from kvbaton.cli.commands.telemetry import LogFormatFlag
 from kvbaton.cli.description import described
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import ENGINE_PORTS
@@ -98,6 +99,7 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
             str, Option(help="The address to listen on. With 0.0.0.0, give --interface or set VLLM_HOST_IP.")
         ] = LOOPBACK,
         port: Port = default_port,
+        log_format: LogFormatFlag = None,
         interface: Annotated[
             str | None,
             Option(metavar="NAME", help="For the hand-over and collectives.", show_default="that of --host"),
@@ -162,6 +164,7 @@ def add_worker_command(app: typer.Typer, role: Role, default_port: int) -> None:
                 "prefill learns of decode's cache from decode: give that flag to `kvbaton decode`"
             )
         spec = described(file, words or [], fields)
+        logs.use_format(log_format or spec.log_format)
         os.environ.update(local.environment(spec, role))
         spec = local.without_cluster(spec)
         if file and leader is None and not node_rank:
