@@ -21,6 +21,7 @@ SETTINGS = {
     # In milliseconds. The default would give a read up during the 30 s for which an NPU's link retries it.
     "ASCEND_TRANSFER_TIMEOUT": "35000",
 }
+_RDMA_NICS = Path("/sys/class/infiniband")  # lists the node's, even those that a container cannot open
 _NPU_BUILD = "mooncake-transfer-engine-npu"
 # For a device's memory that cannot be registered.
 _CURES = {
@@ -62,6 +63,8 @@ class Transport:
         self.name = self._installed(forced, on_npu)
         if wanted == "rdma" and self.name == "tcp":
             raise KvbatonError("transport is rdma, but Mooncake found no RDMA device; use auto or tcp")
+        # Mooncake takes TCP without a word. That is no fall back on a CPU with no such NIC, as on a laptop.
+        self.fell_back = self.name == "tcp" and not forced and (device != HOST or any(_RDMA_NICS.glob("*")))
         if self.name == "tcp" or device == HOST:
             self.buffer = UnifiedBuffer(slots, pinned=device != HOST)
             cure = "raise the locked-memory limit (ulimit -l)"

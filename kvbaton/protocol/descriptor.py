@@ -61,6 +61,7 @@ class Descriptor(msgspec.Struct, frozen=True):
     seats: int = 256  # the requests that one data-parallel rank runs at once
     cache_tokens: int = 0  # what one such rank's cache holds; 0 if that is not known
     prefixes: Prefixes = "guessed"
+    fell_back: bool = False  # a rank took TCP by itself, where RDMA was to be expected
 
 
 def peer_of(role: Role) -> Role:

@@ -115,6 +115,22 @@ def test_rdma_is_refused_where_there_is_none(monkeypatch):
         Transport(HOST, "rdma", SMALL)
 
 
+@pytest.mark.parametrize(
+    ("wanted", "nics", "fell_back"), [("auto", 0, False), ("auto", 1, True), ("tcp", 1, False)]
+)
+def test_tcp_is_a_fall_back_only_if_unasked_beside_an_rdma_nic(
+    monkeypatch, tmp_path, wanted, nics, fell_back
+):
+    for number in range(nics):
+        (tmp_path / f"mlx5_{number}").mkdir()
+    monkeypatch.setenv("MC_FORCE_TCP", "1")  # so that it is restored
+    monkeypatch.delenv("MC_FORCE_TCP")
+    monkeypatch.setattr("kvbaton.kv_transfer.transport._RDMA_NICS", tmp_path)
+    monkeypatch.setattr(Transport, "_has_nic", lambda _: False)
+    opened = Transport(HOST, wanted, SMALL)
+    assert (opened.name, opened.fell_back) == ("tcp", fell_back)
+
+
 def test_an_address_of_another_machine_is_refused():
     with pytest.raises(KvbatonError, match=r"cannot listen on 192\.0\.2\.1"):
         Sockets("192.0.2.1")
