@@ -1,9 +1,7 @@
 """What the commands print. Users' text never passes through rich's markup."""
 
 import json
-import logging
 import shlex
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,18 +22,15 @@ from rich.progress import (
 from rich.table import Table
 from rich.text import Text
 
-from kvbaton.protocol.cluster import API_KEY_VARIABLE, ERROR_PREFIX
+from kvbaton.cli import logs
+from kvbaton.protocol.cluster import API_KEY_VARIABLE
 from kvbaton.protocol.probe import ProbeResult
-from kvbaton.router.door import logs
 
 READY = "ready"
-# Kubernetes keeps the last 2048 bytes of a failed container's output, and an error must fit them whole.
-_MAX_LINE_BYTES = 1900
-_PREFIXES = {"error": ERROR_PREFIX, "warning": "kvbaton: warning: "}
 
 
 def say(line: str) -> None:
-    print(line, flush=True)
+    print(logs.remark(line), flush=True)
 
 
 def plain(text: str) -> str:
@@ -95,17 +90,7 @@ def progress(what: str, total: int) -> Iterator[Callable[[], None]]:
 
 def complain(level: Literal["error", "warning"], message: str) -> None:
     """Always one line, and with no control characters, whatever the message quotes."""
-    encoded = (_PREFIXES[level] + plain(message)).encode()
-    if len(encoded) > _MAX_LINE_BYTES:  # the cure is at the end, so the middle goes
-        encoded = encoded[: _MAX_LINE_BYTES - 305] + b" ... " + encoded[-300:]
-    print(encoded.decode(errors="ignore"), file=sys.stderr, flush=True)
-
-
-def send_log_to(handler: logging.Handler) -> None:
-    """This process's own log, which is the router's."""
-    handler.setFormatter(logs.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("kvbaton").setLevel(logging.INFO)
+    print(logs.complaint(level, plain(message)), file=logs.stderr(), flush=True)
 
 
 class Loading:
@@ -113,7 +98,7 @@ class Loading:
 
     def __init__(self, workers: Iterable[str]) -> None:
         console = Console()
-        self._live = console.is_terminal and not console.is_dumb_terminal
+        self._live = console.is_terminal and not console.is_dumb_terminal and not logs.is_json()
         self._table = Progress(
             SpinnerColumn(finished_text="[green]+"),
             TextColumn("{task.description}", markup=False),
@@ -155,7 +140,8 @@ def hand_over(probe: ProbeResult) -> str:
         figures.append(f"codec error {probe.codec_error:.2%}")
     if probe.logprob_gap is not None:
         figures.append(f"logprob gap {probe.logprob_gap:.2g}")
-    return f"Hand-over {probe.prefill} -> {probe.decode} passed: {', '.join(figures)}"
+    floor = " (the link may be faster: `kvbaton verify` times it)" if probe.bytes_per_second else ""
+    return f"Hand-over {probe.prefill} -> {probe.decode} passed: {', '.join(figures)}{floor}"
 
 
 def curl_line(url: str, model: str, question: Mapping[str, object], *, keyed: bool) -> str:
