@@ -1,21 +1,30 @@
-"""Streamed requests, timed as their client sees them."""
+"""`kvbaton bench`'s generator as plain calls, for exact prompts and for runs in which none may fail."""
 
-import itertools
-import json
+import asyncio
 import random
-import statistics
 import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+
+import msgspec
 
 from benchmarks.servers import MODEL, Server
+from kvbaton.bench.generator import Generator, Request
+from kvbaton.bench.outcome import Outcome
+from kvbaton.bench.summary import percentile
+from kvbaton.cli.client import Client
+
+__all__ = ["Timed", "arrive", "percentile", "prompts", "replay", "send", "stream"]
+Prompt = list[int] | str
 
 
 @dataclass(frozen=True)
 class Timed:
-    sent: float
+    """What the benchmarks keep of an outcome, and save as JSON."""
+
+    sent: float  # when it was due
     tokens: list[float]  # when each event came
     reason: str = ""  # our router's, for the way that it went
 
@@ -25,7 +34,7 @@ class Timed:
 
     @property
     def gaps(self) -> list[float]:
-        return [later - earlier for earlier, later in itertools.pairwise(self.tokens)]
+        return [later - earlier for earlier, later in pairwise(self.tokens)]
 
 
 def prompts(count: int, tokens: int) -> list[list[int]]:
@@ -34,40 +43,44 @@ def prompts(count: int, tokens: int) -> list[list[int]]:
     return [source.choices(range(20, 49000), k=tokens) for _ in range(count)]
 
 
-def stream(
-    front: Server, prompt: list[int] | str, tokens: int, leave: threading.Event | None = None
-) -> Timed:
-    body = {"model": MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
-    sent, event = time.perf_counter(), b""
-    with front.post("/v1/completions", body | {"ignore_eos": True, "stream": True}) as response:
-        timed = Timed(sent, [], response.headers.get("x-kvbaton-reason", ""))
-        for event in (line for line in response if line.startswith(b"data: {")):
-            timed.tokens.append(time.perf_counter())
-            assert b'"choices"' in event, event
-            if leave and leave.is_set():
-                return timed
-    assert event, "the answer is empty"
-    assert json.loads(event[5:])["choices"][0]["finish_reason"] == "length", event
-    return timed
+def stream(front: Server, prompt: Prompt, tokens: int, leave: threading.Event | None = None) -> Timed:
+    return replay(front, [(0, prompt, tokens)], leave)[0]
 
 
 def arrive(front: Server, offsets: Sequence[float], prompt_tokens: int, tokens: int) -> list[Timed]:
     return send(front, offsets, prompts(len(offsets), prompt_tokens), tokens)
 
 
-def send(
-    front: Server, offsets: Sequence[float], asked: Sequence[list[int] | str], tokens: int
+def send(front: Server, offsets: Sequence[float], asked: Sequence[Prompt], tokens: int) -> list[Timed]:
+    return replay(front, [(at, prompt, tokens) for at, prompt in zip(offsets, asked, strict=True)])
+
+
+def replay(
+    front: Server, asked: Iterable[tuple[float, Prompt, int]], leave: threading.Event | None = None
 ) -> list[Timed]:
-    """One request at each offset in seconds, whether or not the earlier ones have been answered."""
-    began = time.perf_counter()
+    """Each is an offset in seconds, a prompt and its answer's tokens, in order of time.
 
-    def one(offset: float, prompt: list[int] | str) -> Timed:
-        time.sleep(max(0, began + offset - time.perf_counter()))
-        return stream(front, prompt, tokens)
+    Once `leave` is set, the streams are left at their next token.
+    """
+    common = {"model": MODEL, "temperature": 0, "ignore_eos": True, "stream": True}
+    requests = [
+        Request(at, msgspec.json.encode(common | {"prompt": prompt, "max_tokens": tokens}))
+        for at, prompt, tokens in asked
+    ]
+    outcomes = asyncio.run(_run(front, requests, leave))
+    for one in outcomes:
+        assert one.state == "unfinished" or (one.state, one.finish_reason) == ("completed", "length"), one
+    return [Timed(one.due, list(one.tokens), one.headers.get("x-kvbaton-reason", "")) for one in outcomes]
 
-    with ThreadPoolExecutor(len(offsets)) as pool:
-        return list(pool.map(one, offsets, asked))
 
-
-def percentile(values: Sequence[float], rank: int) -> float:
-    return statistics.quantiles(values, n=100, method="inclusive")[rank - 1]
+async def _run(front: Server, requests: list[Request], leave: threading.Event | None) -> list[Outcome]:
+    async with Client(front.url) as client:
+        generator = Generator(client.session, f"{client.url}/v1/completions")
+        if leave is None:
+            return await generator.run(requests)
+        running, left = asyncio.create_task(generator.run(requests)), None
+        while not (await asyncio.wait([running], timeout=0.05))[0]:
+            left = left or (leave.is_set() and time.perf_counter())
+            if left and all(one.tokens and one.tokens[-1] > left for one in generator.outcomes):
+                running.cancel()
+        return generator.outcomes if running.cancelled() else running.result()

@@ -6,19 +6,21 @@ Requests arrive at random, whether or not earlier ones have been answered. Every
 
 import asyncio
 import itertools
+import math
 import random
-import resource
 import statistics
 import time
 from dataclasses import dataclass, field
 
-import aiohttp
 import psutil
 import uvloop
 
 from benchmarks import mocks, relay
-from benchmarks.load import percentile
 from benchmarks.servers import Server
+from kvbaton.bench.generator import Generator, Request, allow_many_connections
+from kvbaton.bench.outcome import Outcome
+from kvbaton.bench.summary import percentile
+from kvbaton.cli.client import Client
 
 STREAMS, WORKERS, STEP_SECONDS = 2000, 2, 0.5
 TOKENS = range(20, 141)  # of an answer
@@ -29,71 +31,59 @@ PHASES = ((0.8, 40), (10, 20), (10, 20), (10, 20))
 
 @dataclass
 class Phase:
-    """Of the requests that were sent in it."""
+    """Of the requests that were due in it."""
 
-    answers: list[list[float]] = field(default_factory=list)  # when each was sent, and when each read came
+    answers: list[Outcome] = field(default_factory=list)
     refusals: list[float] = field(default_factory=list)  # the seconds that each took
     failures: list[str] = field(default_factory=list)
     sent: int = 0
     seconds: float = 0.0  # that it really took to send them
     memory: int = 0  # the router's largest, in bytes
 
-
-async def ask(session: aiohttp.ClientSession, router: Server, sent: bytes, tokens: int, phase: Phase) -> None:
-    times, reads = [time.perf_counter()], []
-    try:
-        async with session.post(router.url + mocks.PATH, data=sent, headers=relay.JSON) as response:
-            async for read in response.content.iter_any():
-                times.append(time.perf_counter())
-                reads.append(read)
-    except (aiohttp.ClientError, OSError) as error:
-        phase.failures.append(repr(error))
-        return
-    if response.status == 429 and "retry-after" in response.headers:
-        phase.refusals.append(times[-1] - times[0])
-    elif b"".join(reads) == mocks.stream_of(tokens):
-        # The last token, and what ends the stream, may come in reads of their own.
-        phase.answers.append(times[: tokens + 1])
-    else:
-        phase.failures.append(repr(b"".join(reads)[-300:]))
+    def add(self, one: Outcome, tokens: int) -> None:
+        if one.state == "refused" and "retry-after" in one.headers:
+            self.refusals.append(one.whole)
+        elif one.state == "completed" and one.body == mocks.stream_of(tokens):
+            self.answers.append(one)
+        else:
+            self.failures.append(one.error or repr(one.body[-300:]))
 
 
 async def run(router: Server, schedule: list[list[tuple[float, int]]]) -> list[Phase]:
     """For each phase, its requests: the seconds since the one before, and the tokens asked for."""
-    process, phases, due = psutil.Process(router.process.pid), [], time.perf_counter()
+    process, memory = psutil.Process(router.process.pid), list[tuple[float, int]]()
 
     async def watch() -> None:
         while True:
-            phases[-1].memory = max(phases[-1].memory, process.memory_info().rss)
+            memory.append((time.perf_counter(), process.memory_info().rss))
             await asyncio.sleep(0.2)
 
-    connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(connector=connector) as session:
+    gaps, lengths = zip(*itertools.chain(*schedule), strict=True)
+    bodies = (relay.body(tokens, True) for tokens in lengths)
+    async with Client(router.url) as client:
         watcher = asyncio.create_task(watch())
-        async with asyncio.TaskGroup() as clients:
-            for requests in schedule:
-                phases.append(phase := Phase(sent=len(requests)))
-                began = time.perf_counter()
-                for gap, tokens in requests:
-                    due += gap
-                    # One that is late must not wait a turn of the loop, or the load would fall short.
-                    if (early := due - time.perf_counter()) > 0:
-                        await asyncio.sleep(early)
-                    clients.create_task(ask(session, router, relay.body(tokens, True), tokens, phase))
-                phase.seconds = time.perf_counter() - began
+        generator = Generator(client.session, router.url + mocks.PATH, keep_bodies=True)
+        outcomes = await generator.run(map(Request, itertools.accumulate(gaps), bodies))
         watcher.cancel()
+    phases, left = [], iter(outcomes)
+    for requests in schedule:
+        some = list(itertools.islice(left, len(requests)))
+        began, until = some[0].sent, math.inf if requests is schedule[-1] else some[-1].sent
+        phases.append(phase := Phase(sent=len(some), seconds=some[-1].sent - began))
+        phase.memory = max(size for at, size in memory if began <= at <= until)
+        for one, (_, tokens) in zip(some, requests, strict=True):
+            phase.add(one, tokens)
     return phases
 
 
-def most_at_once(answers: list[list[float]]) -> int:
+def most_at_once(answers: list[Outcome]) -> int:
     """Streams between their first token and their last."""
-    changes = sorted(change for times in answers for change in ((times[1], 1), (times[-1], -1)))
+    changes = sorted(change for one in answers for change in ((one.tokens[0], 1), (one.ended, -1)))
     return max(itertools.accumulate(step for _, step in changes))
 
 
 def report(name: str, phase: Phase) -> None:
-    first = [times[1] - times[0] for times in phase.answers]
-    gaps = [later - earlier for times in phase.answers for earlier, later in itertools.pairwise(times[1:])]
+    first, gaps = [one.first for one in phase.answers], [gap for one in phase.answers for gap in one.gaps]
     counts = f"{phase.sent:6} {len(phase.answers):6} {len(phase.refusals):6} {len(phase.failures):6}"
     spans = (
         f"{percentile(each, 50) * 1e3:6.0f} {percentile(each, 99) * 1e3:5.0f}" if each[1:] else f"{'-':>12}"
@@ -103,8 +93,7 @@ def report(name: str, phase: Phase) -> None:
 
 
 async def main() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))  # the mocks inherit it
+    allow_many_connections()  # which the mocks inherit
     chance = random.Random(0)
     with mocks.engines(WORKERS, STEP_SECONDS, STREAMS // WORKERS) as engines, relay.ours(engines) as router:
         idle = psutil.Process(router.process.pid).memory_info().rss

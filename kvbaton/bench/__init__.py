@@ -1,0 +1,1 @@
+"""Load for any OpenAI-compatible server, and what it measures: `kvbaton bench`, and `benchmarks/`."""
