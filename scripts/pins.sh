@@ -5,6 +5,6 @@ cd "$(dirname "$0")/.."
 source scripts/uv.sh
 find_uv
 
-"$uv" pip compile pyproject.toml --extra cpu --extra ray --group dev --excludes scripts/excluded.txt \
+"$uv" pip compile pyproject.toml --extra cpu --extra plot --extra ray --group dev --excludes scripts/excluded.txt \
     --python-platform x86_64-manylinux_2_31 --python-version "$PYTHON_VERSION" "${torch_source[@]}" \
     --no-annotate --custom-compile-command 'make pins' --output-file requirements.txt --quiet "$@"

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from kvbaton.cli.commands.bench import bench
 from kvbaton.cli.commands.calibrate import calibrate
 from kvbaton.cli.commands.operator import operator
 from kvbaton.cli.commands.render import render
@@ -27,6 +28,7 @@ app.command()(router)
 app.command()(operator)
 app.command()(render)
 app.command()(calibrate)
+app.command()(bench)
 
 
 def main() -> None:
