@@ -101,3 +101,10 @@ def test_the_checks_before_loading_see_the_files_variables(run, tmp_path):
     spec = {"model": "a/b", "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}]}
     env = {"HF_HUB_OFFLINE": None, "HF_HOME": str(tmp_path), "HF_ENDPOINT": "http://127.0.0.1:1"}
     assert "HF_HUB_OFFLINE is set" in run("serve", spec, **env).error()
+
+
+def test_serve_starts_an_autoscaled_resource_at_its_least_size(run, stand_ins, model):
+    autoscaling = {"decode": {"minReplicas": 2, "maxReplicas": 4}, "firstToken": "2s", "tokenGap": "50ms"}
+    serve = run("serve", {"model": str(model), "autoscaling": autoscaling})
+    serve.warned("autoscaling needs a cluster's operator, so here the engines stay at 1 prefill and 2 decode")
+    assert [engine["role"] for engine in stand_ins.started(3)] == ["decode", "decode", "prefill"]
