@@ -15,6 +15,15 @@ watchNamespace: "" # all of them
 crd:
   manage: true
 
+logFormat: text # the operator's own
+
+monitoring:
+  podMonitor: false
+  alerts: false
+  dashboard: false
+  scrapers: [] # such as [monitoring/prometheus]
+  labels: {}
+
 # For the operator's own pod. A ModelDeployment has these settings for its pods.
 imagePullSecrets: []
 resources:

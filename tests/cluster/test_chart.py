@@ -1,6 +1,7 @@
 """The chart, with real Helm. These tests remove the CRD, so no other test's release may be alive."""
 
 import json
+import re
 import shlex
 import shutil
 import time
@@ -11,6 +12,8 @@ import pytest
 import yaml
 
 from kvbaton.operator.settings import default_images
+from kvbaton.protocol.cluster import ENGINE, POD_INDEX
+from tests.operator.world import World
 
 pytestmark = pytest.mark.cluster
 
@@ -19,6 +22,10 @@ CHART = ROOT / "charts/kvbaton"
 CRD = "crd/modeldeployments.kvbaton.io"
 # Where only Helm's work is under test, the operator's pod need not start.
 UNPLACED = ("--set", "nodeSelector.no-such=node")
+MONITORED = (
+    *("--set", "monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true"),
+    *("--set", "monitoring.scrapers={monitoring/prometheus},monitoring.labels.release=stack"),
+)
 RESOURCE = "{apiVersion: kvbaton.io/v1alpha1, kind: ModelDeployment, metadata: {name: a}, spec: {model: m}}"
 
 
@@ -131,6 +138,9 @@ def test_placement_and_pull_secrets_reach_the_pod(rendered):
         ("crd.manage=perhaps", "manage"),
         ("imagePullSecrets[0]=bare", "imagePullSecrets"),
         ("resources.limit.cpu=1", "limit"),
+        ("logFormat=xml", "logFormat"),
+        ("monitoring.scrapers={prometheus}", "scrapers"),
+        ("monitoring.serviceMonitor=true", "serviceMonitor"),
     ],
 )
 def test_bad_values_are_refused_by_name(helm, setting, named):
@@ -138,6 +148,65 @@ def test_bad_values_are_refused_by_name(helm, setting, named):
     assert "schema" in output
     assert named in output
     assert "kind: Deployment" not in output
+
+
+def test_monitoring_is_off_unless_asked_for(rendered):
+    added = {"PodMonitor", "PrometheusRule", "ConfigMap"}
+    assert not added & {*rendered(), *rendered("--set", "monitoring=null,logFormat=null")}
+    objects = rendered(*MONITORED, "--set", "logFormat=json")
+    assert all(objects[kind]["metadata"]["labels"]["release"] == "stack" for kind in added)
+    assert objects["ConfigMap"]["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert objects["ConfigMap"]["data"] == {"kvbaton.json": (CHART / "files/dashboard.json").read_text()}
+    assert objects["PrometheusRule"]["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    assert objects["PodMonitor"]["spec"]["namespaceSelector"] == {"any": True}
+    args = pod_of(objects)["containers"][0]["args"]
+    assert {"--scraper=monitoring/prometheus", "--log-format=json"} <= set(args)
+
+
+def test_a_pod_monitor_that_could_not_reach_engines_is_refused(helm):
+    output = helm("template", "one", CHART, "--set", "monitoring.podMonitor=true", check=False)
+    assert "needs monitoring.scrapers" in output
+
+
+def test_a_release_for_one_namespace_scrapes_and_alerts_only_there(rendered):
+    objects = rendered(*MONITORED, "--set", "watchNamespace=team")
+    assert objects["PodMonitor"]["spec"]["namespaceSelector"] == {"matchNames": ["team"]}
+    for rule in objects["PrometheusRule"]["spec"]["groups"][0]["rules"]:
+        assert rule["expr"].count("{") == rule["expr"].count('{namespace="team", ') > 0
+
+
+def targets(monitor, pod):
+    """As Prometheus makes them: one for each named port that the relabelings keep."""
+    labels = pod["metadata"]["labels"]
+    if ENGINE in labels:  # a StatefulSet's controller adds it
+        labels = labels | {POD_INDEX: pod["metadata"]["name"].rpartition("-")[2]}
+    meta = {"__meta_kubernetes_pod_label_" + re.sub(r"\W", "_", name): labels[name] for name in labels}
+    meta["__meta_kubernetes_pod_name"] = pod["metadata"]["name"]
+    ports = {port.get("name"): port["containerPort"] for port in pod["spec"]["containers"][0]["ports"]}
+    for endpoint in monitor["podMetricsEndpoints"]:
+        steps = [(step, meta.get(*step["sourceLabels"], "")) for step in endpoint["relabelings"]]
+        kept = all(re.fullmatch(step["regex"], value) for step, value in steps if step["action"] == "keep")
+        if (
+            kept
+            and endpoint["port"] in ports
+            and monitor["selector"]["matchLabels"].items() <= labels.items()
+        ):
+            made = {step["targetLabel"]: value for step, value in steps if step["action"] == "replace"}
+            yield made | {"port": ports[endpoint["port"]]}
+
+
+def test_the_pod_monitor_selects_routers_and_the_first_pod_of_each_engine(rendered):
+    monitor = rendered(*MONITORED)["PodMonitor"]["spec"]
+    world = World(decode={"replicas": 2, "nodes": 2, "tensorParallel": 2}).run()
+    pods = [pod for role in ("router", "prefill", "decode") for pod in world.pods(role)]
+    found = [target for pod in pods for target in targets(monitor, pod)]
+    assert len(pods) == 6
+    assert [(each["model_deployment"], each["component"], each["port"]) for each in found] == [
+        ("chat", "router", 8000),
+        ("chat", "prefill", 8100),
+        *[("chat", "decode", 8200)] * 2,
+    ]
+    assert len({each["instance"] for each in found}) == 4
 
 
 def test_with_no_values_the_operator_runs_under_the_restricted_policy(install, kubectl, namespace):

@@ -42,3 +42,16 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   {{- end }}
 {{- end }}
 {{- end }}
+
+{{/* What the dashboard and the alerts go by. A target's `role` would push aside the metrics' own. */}}
+{{- define "kvbaton.targetLabels" -}}
+- action: replace
+  sourceLabels: [__meta_kubernetes_pod_label_kvbaton_io_deployment]
+  targetLabel: model_deployment
+- action: replace
+  sourceLabels: [__meta_kubernetes_pod_label_kvbaton_io_role]
+  targetLabel: component
+- action: replace
+  sourceLabels: [__meta_kubernetes_pod_name]
+  targetLabel: instance
+{{- end }}

@@ -43,6 +43,12 @@ spec:
             - {{ printf "--image=%s=%s" . (include "kvbaton.image" (list $ .)) | quote }}
             {{- end }}
             - --health-port=8080
+            {{- range (.Values.monitoring).scrapers }}
+            - --scraper={{ . }}
+            {{- end }}
+            {{- with .Values.logFormat }}
+            - --log-format={{ . }}
+            {{- end }}
           env:
             - name: KVBATON_POD_NAMESPACE
               valueFrom:
