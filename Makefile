@@ -9,7 +9,7 @@ WITHOUT_NPU := VLLM_TARGET_DEVICE=cpu VLLM_PLUGINS= PYTHONPATH=kvbaton/cli/start
 # Lets any user make network namespaces, and ends every process with the tests, frozen or not.
 ISOLATED := unshare --map-root-user --pid --mount-proc --kill-child
 
-.PHONY: help setup serve test test-all test-faults test-ascend test-oldest test-device test-cluster triton images lint generate bench pins
+.PHONY: help setup serve test test-all test-faults test-ascend test-oldest test-monitoring test-device test-cluster triton images lint generate bench pins
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -42,6 +42,10 @@ test-ascend: ## Run the tests against the real vllm-ascend, with no NPU; ARGS='-
 test-oldest: setup ## Run a hand-over on real engines of the oldest vLLM that kvbaton takes
 	@bash scripts/setup-oldest.sh
 	env -u PYTHONDONTWRITEBYTECODE .venv-oldest/bin/pytest tests/engine/test_smoke.py $(EVERY_RELEASE) $(ARGS)
+
+test-monitoring: setup ## Check the alerts and the dashboard with a real Prometheus, on real engines
+	@bash scripts/setup-prometheus.sh
+	$(BIN)/pytest tests/monitoring $(ARGS)
 
 test-device: ## Test this machine's NPUs or GPUs, in the Python that has its vLLM: PYTHON, or python3
 	@bash scripts/test-device.sh $(ARGS)

@@ -7,7 +7,7 @@ import yaml
 
 from kvbaton.spec.crd import definition
 from kvbaton.spec.rules import VALIDATIONS
-from scripts import commands
+from scripts import commands, dashboard, metrics
 from scripts.reference import page
 
 ROOT = Path(__file__).parents[1]
@@ -24,6 +24,8 @@ def files():
         ROOT / "charts/kvbaton/files/crd.yaml": f"# {NOTICE}\n{text}",
         ROOT / "docs/fields.md": f"<!-- {NOTICE} -->\n\n{reference}",
         ROOT / "docs/commands.md": f"<!-- {FROM_CODE} -->\n\n{commands.page()}",
+        ROOT / "docs/metrics.md": f"<!-- {FROM_CODE} -->\n\n{metrics.page()}",
+        ROOT / "charts/kvbaton/files/dashboard.json": dashboard.dashboard(),
     }
 
 
