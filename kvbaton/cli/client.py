@@ -66,7 +66,8 @@ class Client:
 
     async def __aenter__(self) -> Self:
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            # Under any server's own time, or a POST could meet a connection as it closes.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),

@@ -70,13 +70,13 @@ def say_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> N
 
 
 @contextmanager
-def progress(what: str, total: int) -> Iterator[Callable[[], None]]:
+def progress(what: str, total: int | None) -> Iterator[Callable[[], None]]:
     """A bar on standard error, if that is a terminal, which is gone at the end. Each call is one step."""
     console = Console(stderr=True)
     with Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
-        MofNCompleteColumn(),
+        TextColumn("") if total is None else MofNCompleteColumn(),
         TimeElapsedColumn(),
         console=console,
         refresh_per_second=4,
