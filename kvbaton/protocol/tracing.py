@@ -1,5 +1,6 @@
 """Where traces go, as OpenTelemetry's own variables say. vLLM reads them differently, so it is told."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -56,7 +57,8 @@ def export_of(environment: Mapping[str, str]) -> Export | None:
         raise KvbatonError(f"{how} is {said[how]!r}: set it to {GRPC} or {HTTP}")
     if protocol == HTTP and where.startswith(_ALL + "ENDPOINT"):
         endpoint = endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
-    return Export(endpoint, protocol, said.get("OTEL_SERVICE_NAME", "kvbaton"))
+    service = re.sub(r"-(router|prefill|decode)$", "", said.get("OTEL_SERVICE_NAME", "kvbaton"))
+    return Export(endpoint, protocol, service)
 
 
 def engine_env(export: Export, role: str) -> dict[str, str]:

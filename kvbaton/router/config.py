@@ -1,9 +1,11 @@
 """What a router is told at start."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvbaton.protocol.cluster import MAX_QUEUE
+from kvbaton.protocol.tracing import Export, export_of
 from kvbaton.protocol.transfer import CodecSetting, Split
 
 
@@ -26,3 +28,4 @@ class RouterConfig:
     discovery: Discovery | None = None  # in place of the URLs
     api_key_file: Path | None = None  # more keys, one to a line
     max_queue: int = MAX_QUEUE
+    tracing: Export | None = field(default_factory=lambda: export_of(os.environ), repr=False)

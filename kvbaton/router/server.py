@@ -77,5 +77,7 @@ async def serving(
         if control:
             await stack.enter_async_context(Listener(control_routes(dispatcher, draining), control))
         app = await stack.enter_async_context(front_door(config, dispatcher, draining))
-        public = await stack.enter_async_context(Listener(app, *front))
+        public = await stack.enter_async_context(
+            Listener(app, *front, on_reject=dispatcher.metrics.rejection)
+        )
         yield Router(dispatcher.fleet, public, draining)

@@ -5,6 +5,7 @@ short later comes back through `resume.py`.
 """
 
 import logging
+import time
 from collections.abc import Awaitable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from kvbaton.router.answering.prefill_leg import PrefillLeg
 from kvbaton.router.answering.toll import Toll
 from kvbaton.router.errors import ApiError, WorkerError
 from kvbaton.router.formats import legs, rewrite
+from kvbaton.router.formats.timeline import Attempt, Route
 from kvbaton.router.metrics import Metrics, Reason
 from kvbaton.router.policy.placement import Pair, Worker
 from kvbaton.router.policy.speeds import Plan
@@ -43,6 +45,7 @@ class Reply:
     answer: Answer
     worker: Worker  # whose answer it is
     prefill: PrefillLeg | None = None  # if there was a hand-over
+    attempt: Attempt | None = None  # unless it is an error
 
 
 @dataclass(slots=True)
@@ -58,6 +61,11 @@ class _Attempts:
     warm: Worker | None = None  # a prefill worker whose prefix cache has the prompt
     cause: str | None = None
     busy: bool = False  # whether that cause is a full queue
+
+    def begin(self, route: Route, reason: str, worker: Worker, prefill: str | None = None) -> Attempt:
+        attempt = Attempt(route, reason, time.monotonic(), worker.id, prefill)
+        self.request.timeline.attempts.append(attempt)
+        return attempt
 
 
 @dataclass(slots=True)
@@ -157,21 +165,25 @@ class Dispatcher:
             plan, began = self._plan(attempts, pair), self.meter.clock()
             if not plan.splits:
                 return await self._whole_as_planned(attempts, pair, plan, began)
+            record = attempts.begin("split", plan.reason, pair.decode, pair.prefill.id)
             try:
                 with closing(plan):
-                    handover = await self.handovers.attempt(pair, request, attempts.scope, plan.codec)
+                    handover = await self.handovers.attempt(pair, request, attempts.scope, plan.codec, record)
             except AttemptError as error:
                 if error.stage == "decode" and error.fate != "unreachable":
                     attempts.warm = pair.prefill
+                record.fail(error.stage, time.monotonic())
                 self._failed(attempts, tally, error, pair.prefill, pair.decode)
             except LegRefusedError as refusal:
+                record.fail("refused", time.monotonic())
                 return await self._refused(attempts, refusal)
             else:
+                self._answered(record)
                 self.fleet.served(pair.prefill, handover.worker)
                 self.meter.handed_over(pair, plan, handover, began)
                 said = headers.of_split(pair.prefill, handover.worker, plan.codec, plan.reason)
                 handover.decode.headers += said
-                return Reply(handover.decode, handover.worker, handover.prefill)
+                return Reply(handover.decode, handover.worker, handover.prefill, record)
         if attempts.cause:
             return await self._whole(attempts, attempts.cause, "failed")
         return await self._whole(attempts, self.choices.why_no_pair(self._candidates(attempts)), "no_pair")
@@ -227,8 +239,9 @@ class Dispatcher:
                 self._count_fallback(_FALLBACKS[reason], why)
             tried = True
             claim = self.fleet.claim(worker, attempts.scope, computes=True)
+            record = attempts.begin("whole", reason, worker)
             try:
-                answer = await self._ask_whole(worker, attempts.request, attempts)
+                answer = await self._ask_whole(worker, attempts.request.as_leg("whole", record), attempts)
             except WorkerError as error:
                 fault = faults.of_error(worker, "whole", error)
             else:
@@ -236,10 +249,14 @@ class Dispatcher:
                 if answer.code == 200:
                     claim.result()
                     self.fleet.served(worker)
+                    self._answered(record)
+                    return Reply(answer, worker, None, record)
                 if answer.code < 500:
+                    record.fail("refused", time.monotonic())
                     return Reply(answer, worker)
                 fault = faults.of_answer(worker, "whole", answer)
                 error_reply = Reply(answer, worker) if fault.fate == "alive" else error_reply
+            record.fail(fault.stage, time.monotonic())
             self._failed(attempts, tally, fault, worker)
         if error_reply:
             return error_reply  # what one vLLM says to this very request
@@ -272,6 +289,10 @@ class Dispatcher:
 
     def _place_whole(self, attempts: _Attempts) -> Worker | None:
         return self.choices.whole(self._candidates(attempts), attempts.suspects)
+
+    def _answered(self, record: Attempt) -> None:
+        record.answered = time.monotonic()
+        self.metrics.routed(record)
 
     def _failed(self, attempts: _Attempts, tally: _Tally, error: AttemptError, *had: Worker) -> None:
         if error.fate == "unreachable":

@@ -18,6 +18,7 @@ from kvbaton.router.answering.faults import AttemptError, LegRefusedError
 from kvbaton.router.answering.prefill_leg import Failure, PrefillLeg
 from kvbaton.router.errors import WorkerError
 from kvbaton.router.formats import legs, pull
+from kvbaton.router.formats.timeline import Attempt
 from kvbaton.router.policy.placement import Pair, Worker, place_decode
 from kvbaton.router.workers.calls import Interrupt
 from kvbaton.router.workers.fleet import Fleet
@@ -40,6 +41,7 @@ class Handovers:
     fleet: Fleet
     upstream: Upstream
     codec: Codec  # unless an attempt names another
+    overlaps: bool = True  # else decode asks when prefill has ended, so that each can be timed by itself
 
     async def attempt(
         self,
@@ -47,6 +49,7 @@ class Handovers:
         request: legs.Request,
         scope: ExitStack,
         codec: Codec | None = None,
+        record: Attempt | None = None,
         *,
         probing: bool = False,
     ) -> Handover:
@@ -60,9 +63,10 @@ class Handovers:
         self.fleet.links.tried(pair)
         began = time.monotonic()
         if pair.prefill.descriptor.compatibility.is_upstream:
-            handover = await self._in_turn(pair, request, transfer_id, scope, probing)
+            handover = await self._in_turn(pair, request, record, transfer_id, scope, probing)
         else:
-            handover = await self._together(pair, request, transfer_id, scope, probing, codec or self.codec)
+            codec = codec or self.codec
+            handover = await self._together(pair, request, record, transfer_id, scope, probing, codec)
         claim.result()
         self.fleet.links.worked(pair, began)
         if probing:
@@ -75,6 +79,7 @@ class Handovers:
         self,
         pair: Pair,
         request: legs.Request,
+        record: Attempt | None,
         transfer_id: str,
         scope: ExitStack,
         probing: bool,
@@ -118,7 +123,7 @@ class Handovers:
         export_id = request.name_export(pair.prefill) if request.name_export and source.exporter else UNSET
         body = legs.prefill_leg(request, PrefillParams(transfer_id, collector, export_id=export_id))
         prefill = PrefillLeg(
-            self.fleet, self.upstream, pair.prefill, request, body, on_failure=prefill_failed
+            self.fleet, self.upstream, pair.prefill, request, body, record, on_failure=prefill_failed
         )
         # A request that ends well leaves the leg its grace. One that is cancelled or fails does not.
         scope.push(lambda kind, *_: prefill.drop() if kind else None)
@@ -126,8 +131,10 @@ class Handovers:
         try:
             try:
                 async with wait:
-                    await asyncio.sleep(0)  # prefill's leg leaves first, since all else waits for it
-                    answer = await self._decode(pair.decode, request, legs.decode_leg(request, params), scope)
+                    # Prefill's leg leaves first, since all else waits for it.
+                    await (asyncio.sleep(0) if self.overlaps else prefill.ended())
+                    leg = request.as_leg("decode", record)
+                    answer = await self._decode(pair.decode, leg, legs.decode_leg(request, params), scope)
             except TimeoutError:
                 assert prefill.failure
                 raise prefill.failure from None
@@ -144,12 +151,18 @@ class Handovers:
         return Handover(transfer_id, prefill, answer, pair.decode)
 
     async def _in_turn(
-        self, pair: Pair, request: legs.Request, transfer_id: str, scope: ExitStack, probing: bool
+        self,
+        pair: Pair,
+        request: legs.Request,
+        record: Attempt | None,
+        transfer_id: str,
+        scope: ExitStack,
+        probing: bool,
     ) -> Handover:
         """Under an upstream connector, whose decode leg is built from prefill's reply."""
         source, target = pair.prefill, pair.decode
         body = legs.prefill_leg(pull.for_prefill(request), PrefillParams(transfer_id))
-        prefill = PrefillLeg(self.fleet, self.upstream, source, request, body)
+        prefill = PrefillLeg(self.fleet, self.upstream, source, request, body, record)
         try:
             reply = await prefill.reply()
         finally:
@@ -162,7 +175,10 @@ class Handovers:
             target = other
             scope.close()
             self.fleet.claim(target, scope, computes=False)
-        answer = await self._decode(target, request, legs.decode_leg(request, params), scope)
+            if record:
+                record.worker = target.id
+        leg = request.as_leg("decode", record)
+        answer = await self._decode(target, leg, legs.decode_leg(request, params), scope)
         if answer.code != 200:  # there are no receipts, so either may be at fault
             raise AttemptError(faults.described(target, answer), "transfer", source, target)
         return Handover(transfer_id, prefill, answer, target)

@@ -11,6 +11,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from contextlib import ExitStack, asynccontextmanager, suppress
+from contextvars import Context
 from dataclasses import dataclass
 
 from kvbaton.protocol.prefixes import Prompt
@@ -181,7 +182,7 @@ class Meter:
         return self._fleet.members[worker.id].ranks(_TINY)[worker.rank] if trusted else None
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
+        task = asyncio.create_task(work, context=Context())  # so that its lines name no client's request
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 

@@ -10,6 +10,7 @@ from kvbaton.router.answering.faults import AttemptError, LegRefusedError
 from kvbaton.router.errors import WorkerError
 from kvbaton.router.formats import rewrite
 from kvbaton.router.formats.legs import Request
+from kvbaton.router.formats.timeline import Attempt
 from kvbaton.router.policy.placement import Worker
 from kvbaton.router.workers.fleet import Fleet
 from kvbaton.router.workers.upstream import Answer, Upstream
@@ -30,6 +31,7 @@ class PrefillLeg:
         worker: Worker,
         request: Request,
         body: bytes,
+        attempt: Attempt | None = None,
         *,
         on_failure: Callable[[Failure], Awaitable[None]] | None = None,
     ) -> None:
@@ -37,8 +39,10 @@ class PrefillLeg:
         self.answer: Answer | None = None
         self.failure: Failure | None = None
         self.seconds = 0.0  # that its answer took
+        self._attempt = attempt
         self._held = ExitStack()
         self._claim = fleet.claim(worker, self._held, computes=True)
+        request = request.as_leg("prefill", attempt)
         self._task = asyncio.create_task(self._run(upstream, request, body, on_failure))
 
     def drop(self) -> None:
@@ -89,5 +93,7 @@ class PrefillLeg:
                 if not self.failure:
                     self.answer, self.seconds = answer, time.monotonic() - began
                     self._claim.result()
+                    if self._attempt:
+                        self._attempt.prefilled = began + self.seconds
         if self.failure and on_failure:
             await on_failure(self.failure)

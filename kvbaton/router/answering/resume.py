@@ -136,6 +136,8 @@ class Generation:
 
     async def _recover(self, cut: Cut) -> None:
         cause = self._cause(cut)
+        if self._reply.attempt:
+            self._reply.attempt.fail(cut, time.monotonic())
         self._scope.close()
         try:
             await self._go_on(cut)

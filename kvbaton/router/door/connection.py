@@ -12,8 +12,10 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.server import ServerState
 
+from kvbaton.router.door import request_ids
 from kvbaton.router.door.room import SMALL_BODY_BYTES, Room
 from kvbaton.router.errors import ApiError
+from kvbaton.router.metrics import Rejection
 
 MAX_URL_BYTES = 8 * 2**10
 MAX_HEAD_BYTES = 32 * 2**10
@@ -25,6 +27,7 @@ UNREAD_SECONDS = 60
 IDLE_SECONDS = 75
 CLOSING_SECONDS = 30
 _DRAIN_SECONDS = 1
+_REJECTIONS: dict[int, Rejection] = {408: "slow", 414: "oversize", 429: "busy", 431: "oversize"}
 
 # What is awaited: a request's first byte, the rest of its head, its body, our answer, the client's close.
 _Phase = Literal["idle", "head", "body", "answer", "closing"]
@@ -33,8 +36,9 @@ _Phase = Literal["idle", "head", "body", "answer", "closing"]
 class Port(ServerState):
     """What the connections of one listener share."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_reject: Callable[[Rejection], None]) -> None:
         super().__init__()
+        self.on_reject = on_reject  # told of what the app never sees
         self.room = Room()
         self.waiting: dict[Connection, None] = {}  # those with no request, the longest so first
 
@@ -75,6 +79,7 @@ class Connection(HttpToolsProtocol):
         port = self.server_state
         port.waiting[self] = None
         if len(self.connections) > port.room.connections:
+            port.on_reject("evicted")
             next(iter(port.waiting))._drop()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -194,6 +199,13 @@ class Connection(HttpToolsProtocol):
         elif self in self.server_state.waiting:
             self.loop.call_later(_DRAIN_SECONDS, super().shutdown)
 
+    def name_request(self, request_id: str) -> None:
+        """Whatever answers it, uvicorn's own 500 included, says so in a header."""
+        self.cycle.default_headers = [
+            *self.server_state.default_headers,
+            (request_ids.NAME, request_id.encode()),
+        ]
+
     def take_refusal(self) -> ApiError:
         """Kept here, its traceback would hold the body so far until the connection ends."""
         refusal, self.refusal = self.refusal, None
@@ -245,8 +257,10 @@ class Connection(HttpToolsProtocol):
         if self._phase in ("body", "answer"):
             self._end_with_answer()
             return
+        self.server_state.on_reject(_REJECTIONS.get(error.status, "malformed"))
         status, headers, content = error.response(self.url.decode("latin-1"))
         headers += [(b"content-length", b"%d" % len(content)), (b"connection", b"close")]
+        headers.append((request_ids.NAME, (request_ids.sent_in(self.headers) or request_ids.new()).encode()))
         lines = (b"%s: %s\r\n" % header for header in headers)
         self.transport.write(b"".join([STATUS_LINE[status], *lines, b"\r\n", content]))
         self._close()

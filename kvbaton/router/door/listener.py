@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Self, cast
 
@@ -10,6 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from kvbaton.router.door.connection import Connection, Port
+from kvbaton.router.metrics import Rejection
 
 _GRACE_SECONDS = 2
 TICK_SECONDS = 1.0
@@ -18,9 +19,9 @@ _UNSENT_BYTES = 64 * 2**10
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config) -> None:
+    def __init__(self, config: uvicorn.Config, port: Port) -> None:
         super().__init__(config)
-        self.server_state = Port()
+        self.server_state = port
         self.listening: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @contextmanager
@@ -33,7 +34,9 @@ class _Server(uvicorn.Server):
 
 
 class Listener:
-    def __init__(self, app: ASGIApp, *sockets: socket.socket) -> None:
+    def __init__(
+        self, app: ASGIApp, *sockets: socket.socket, on_reject: Callable[[Rejection], None] = lambda _: None
+    ) -> None:
         # Accepted sockets inherit these. asyncio sets the first only on some; a token must not await an ACK.
         for sock in sockets:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -51,7 +54,8 @@ class Listener:
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-            )
+            ),
+            Port(on_reject),
         )
 
     async def __aenter__(self) -> Self:

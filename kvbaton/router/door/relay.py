@@ -6,28 +6,36 @@ stacks awaits, so a cancellation at any point lets go of everything exactly once
 
 import asyncio
 import logging
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from kvbaton.protocol.logs import ACCESS_LOGGER, REQUEST_ID
 from kvbaton.router.answering import answers
 from kvbaton.router.answering.dispatch import Dispatcher
 from kvbaton.router.answering.resume import Generation
+from kvbaton.router.door import request_ids
 from kvbaton.router.door.asgi import header_text, read_body, respond
 from kvbaton.router.door.connection import Connection
 from kvbaton.router.errors import ApiError
 from kvbaton.router.formats import body, events
 from kvbaton.router.formats.legs import Request
-from kvbaton.router.metrics import Metrics, Outcome
+from kvbaton.router.formats.timeline import Timeline
+from kvbaton.router.metrics import Outcome
 from kvbaton.router.workers.upstream import Answer
 
 log = logging.getLogger(__name__)
+access = logging.getLogger(ACCESS_LOGGER)
+
+BeginTrace = Callable[[Timeline, dict[str, str]], None]
 
 # Not the client's key, nor vLLM's header that picks a data-parallel rank: placement is ours.
 _FORWARDED_HEADERS = frozenset(
-    {b"content-type", b"traceparent", b"tracestate", b"x-request-id", b"x-session-id", b"x-vllm-priority"}
+    {b"content-type", b"traceparent", b"tracestate", b"x-session-id", b"x-vllm-priority"}
 )
 
 
@@ -36,23 +44,31 @@ class Relay:
 
     _connection: Connection
 
-    def __init__(self, dispatcher: Dispatcher, metrics: Metrics, send: Send) -> None:
+    def __init__(self, dispatcher: Dispatcher, timeline: Timeline, send: Send) -> None:
         self._dispatcher = dispatcher
-        self._metrics = metrics
+        self._metrics = dispatcher.metrics
+        self._timeline = timeline
         self._send = send
         self._streaming: answers.Answering | None = None
-        self._outcome: Outcome | None = None
 
-    async def run(self, scope: Scope, receive: Receive) -> None:
-        path, self._connection = scope["path"], scope["connection"]
+    async def run(
+        self, scope: Scope, receive: Receive, begin_trace: BeginTrace | None, *, named: bool
+    ) -> None:
+        """`named` says that its id is the client's own."""
+        path, self._connection, timeline = scope["path"], scope["connection"], self._timeline
         try:
-            fields = body.parse(await read_body(scope, receive))
             headers = {
                 name.decode(): header_text(value)
                 for name, value in scope["headers"]
                 if name in _FORWARDED_HEADERS
             }
-            await self._serve(Request(path, fields, headers))
+            if begin_trace:
+                begin_trace(timeline, headers)
+            self._dispatcher.gate.refuse_if_full()
+            fields = body.parse(await read_body(scope, receive))
+            if named or "request_id" not in fields or self._may_rename(body.field(fields, "request_id")):
+                headers[request_ids.HEADER] = timeline.id
+            await self._serve(Request(path, fields, headers, timeline=timeline))
         except ClientDisconnect:
             self._end("cancelled")
         except ApiError as error:
@@ -64,8 +80,17 @@ class Relay:
             log.exception("A request failed inside the router")
             await self._fail(ApiError(500, "The router failed; its log has the cause."), path)
 
+    def _may_rename(self, name: object) -> bool:
+        """vLLM names an answer by its body's `request_id` unless a header has one, so ours gives way."""
+        if not (isinstance(name, str) and request_ids.is_sane(name)):
+            return not name
+        self._timeline.id = name
+        self._connection.name_request(name)
+        REQUEST_ID.set(name)
+        return True
+
     async def _serve(self, request: Request) -> None:
-        connection, task = self._connection, asyncio.current_task()
+        connection, timeline, task = self._connection, self._timeline, asyncio.current_task()
         if connection.lost:
             raise ClientDisconnect
         assert task
@@ -74,8 +99,11 @@ class Relay:
             # The seat outlasts retries, at each of which `scope` is closed.
             with ExitStack() as seat, ExitStack() as scope:
                 generation = answers.generation(self._dispatcher, request, scope)
+                timeline.queued = time.monotonic()
                 await self._dispatcher.gate.enter(seat, generation.seats)
+                timeline.admitted = time.monotonic()
                 answer = await generation.begin()
+                timeline.status = answer.status
                 if answer.stream:
                     await self._stream(answer, generation)
                     return
@@ -94,8 +122,11 @@ class Relay:
         self._streaming = generation
         if answer.code != 200:
             self._end("refused")
-        elif type(generation) is Generation:  # the others rewrite every event
-            generation.outlet = partial(_write, self._connection)
+        else:
+            self._timeline.first_token = time.monotonic()
+            self._metrics.began(self._timeline)
+            if type(generation) is Generation:  # the others rewrite every event
+                generation.outlet = partial(_write, self._connection)
         while chunk:
             if events.ERROR in chunk:
                 self._break("an engine sent an error event")
@@ -111,6 +142,8 @@ class Relay:
         await send({"type": "http.response.body"})
 
     async def _fail(self, error: ApiError, path: str) -> None:
+        if not self._streaming:
+            self._timeline.status = error.status
         self._end("shed" if error.status == 429 else _outcome(error.status))
         if self._streaming:
             # No `DONE` follows, so that even a client that skips the event sees no normal ending.
@@ -120,16 +153,42 @@ class Relay:
             await respond(self._send, *error.response(path))
 
     def _break(self, cause: str) -> None:
-        if self._outcome is None:
+        if not self._timeline.outcome:
             self._end("failed")
             self._metrics.failure("stream")
             log.warning("A stream failed after its first token: %s", cause)
 
     def _end(self, outcome: Outcome) -> None:
         """The first outcome stands: a client that leaves after `DONE` was served."""
-        if self._outcome is None:
-            self._outcome = outcome
-            self._metrics.request(outcome)
+        timeline = self._timeline
+        if timeline.outcome:
+            return
+        timeline.outcome, timeline.ended = outcome, time.monotonic()
+        self._metrics.ended(timeline)
+        if timeline.trace:
+            timeline.trace.end(timeline, self._dispatcher.fleet.model_name)
+        if access.isEnabledFor(logging.INFO):
+            access.info("Request ended", extra={"fields": _summary(timeline)})
+
+
+def _summary(timeline: Timeline) -> dict[str, object]:
+    def since_arrival(moment: float) -> float | None:
+        return round(moment - timeline.arrived, 4) if moment else None
+
+    last = timeline.attempts[-1] if timeline.attempts else None
+    fields = {
+        "path": timeline.path,
+        "status": timeline.status,
+        "outcome": timeline.outcome,
+        "attempts": len(timeline.attempts),
+        "route": last and last.route,
+        "prefill": last and last.prefill,
+        "worker": last and last.worker,
+        "first_token_seconds": since_arrival(timeline.first_token),
+        "seconds": since_arrival(timeline.ended),
+        "trace_id": timeline.trace and timeline.trace.id,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _write(connection: Connection, chunk: bytes) -> bool:

@@ -1,5 +1,6 @@
 """What each engine is sent: the prefill leg, the decode leg, or the whole request."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from kvbaton.protocol.prefixes import Prompt
 from kvbaton.protocol.transfer import DecodeParams, ExportParams, PrefillParams
 from kvbaton.router import errors
 from kvbaton.router.formats.body import Fields, field
+from kvbaton.router.formats.timeline import Attempt, Leg, Timeline
 from kvbaton.router.policy.placement import Worker
 
 COMPLETIONS_PATH = "/v1/completions"
@@ -42,6 +44,13 @@ class Request:
     # Gives a new id for a file of the prompt's hidden states on a prefill worker. None if none is wanted.
     name_export: Callable[[Worker], str] | None = None
     prompt: Prompt | None = None  # for placement, if it has been worked out already
+    timeline: Timeline = dataclasses.field(default_factory=Timeline, compare=False)
+
+    def as_leg(self, leg: Leg, attempt: Attempt | None) -> "Request":
+        """Call it as the leg leaves. If the request is traced, the engine's spans go under the leg's."""
+        if attempt and (trace := self.timeline.trace):
+            return dataclasses.replace(self, headers={**self.headers, **trace.leg(attempt, leg)})
+        return self
 
 
 def prefill_leg(request: Request, params: PrefillParams) -> bytes:
@@ -82,7 +91,7 @@ def each_prompt(request: Request) -> Iterator[Request]:
     rest = {name: value for name, value in request.fields.items() if name not in _PROMPTS}
     for name in _PROMPTS:
         for prompt in _prompts(request.fields, name):
-            yield Request(request.path, {**rest, name: prompt}, request.headers)
+            yield Request(request.path, {**rest, name: prompt}, request.headers, timeline=request.timeline)
 
 
 def decode_leg(request: Request, params: DecodeParams | Mapping[str, object]) -> bytes:

@@ -41,7 +41,7 @@ SILENT_HOST_SECONDS = 30
 
 _JSON, _EVENTS = b"application/json", b"text/event-stream"
 _RANK_HEADER = "x-data-parallel-rank"
-_RELAYED_HEADERS = frozenset({b"content-type", b"retry-after", b"x-request-id"})
+_RELAYED_HEADERS = frozenset({b"content-type", b"retry-after"})
 
 # Writes events to the client at once. Returns whether it can take more.
 Outlet = Callable[[bytes], bool]
