@@ -17,8 +17,10 @@ from kvbaton.errors import KvbatonError
 
 MOONCAKE_BLOCK_TOKENS = 512
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
+_MOST_TITLE_LINES = 1000
 # A count of tokens is whole, so a mark before three digits groups thousands, and any other is decimal.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*([.,]0\d?)?")
+_JSON = re.compile(r"""(?:^|\r)[ \t]*\[?[ \t]*\{\s*["']""", re.MULTILINE)
 
 
 class Arrival(msgspec.Struct, frozen=True):
@@ -51,8 +53,11 @@ def read(path: Path) -> Trace:
     try:
         if text is None:
             raise ValueError("is not text: give a trace as JSON lines or CSV, not compressed")
-        content = str(text)
-        is_json = re.search(r'^\s*\[?\s*\{\s*"', content, re.MULTILINE)
+        # Files that were joined have a byte-order mark in the middle, and a pasted one may have its fence.
+        content = re.sub(r"(?m)^```\w*(?=\r?$)", "", str(text).replace("\ufeff", ""))
+        if not content.strip():
+            raise ValueError("is empty")
+        is_json = _JSON.search(content)
         arrivals = sorted((_mooncake if is_json else _azure)(content), key=lambda arrival: arrival.at)
         if not arrivals:
             raise ValueError("has no requests")
@@ -65,7 +70,7 @@ def _mooncake(text: str) -> Iterator[Arrival]:
     begun = False
     parents: dict[int, tuple[int | None, int]] = {}  # the id before each, and the line that first had it
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        begun = begun or "{" in line  # what comes before is a title
+        begun = begun or bool(re.search(r"""\{\s*(["']|$)""", line))  # what comes before is a title
         if re.match(r"\s*\[\s*(\{|$)", line):
             raise ValueError(f"line {number} begins a JSON array: give one request a line, with no array")
         if not begun or not line.strip():
@@ -106,32 +111,48 @@ def _azure(text: str) -> Iterator[Arrival]:
 
 
 def _table(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line, and its cells of `_AZURE_COLUMNS`. The delimiter is the one that yields the header."""
-    wanted = [name.lower() for name in _AZURE_COLUMNS]
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-        try:
-            names = ([re.sub(r"[\W_]", "", cell).lower() for cell in row] for row in reader)
-            if (header := next((row for row in names if set(wanted) <= set(row)), None)) is None:
-                continue
-            if twice := [name for name in _AZURE_COLUMNS if header.count(name.lower()) > 1]:
-                raise ValueError(f"line {reader.line_num} has two columns named {twice[0]}: keep one")
-            columns = [header.index(name) for name in wanted]
-            for row in reader:
-                cells = [cell.strip() for cell in row]
-                if not any(cells):
-                    continue
+    """Each row's line, and its cells of `_AZURE_COLUMNS`."""
+    lines = io.StringIO(text, newline=None).readlines()
+    start, delimiter, header = _header(lines)
+    if twice := [name for name in _AZURE_COLUMNS if header.count(name.lower()) > 1]:
+        raise ValueError(f"line {start} has two columns named {twice[0]}: keep one")
+    columns = [header.index(name.lower()) for name in _AZURE_COLUMNS]
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    number = start + 1  # where the next row begins
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            # Files that were joined have the header again.
+            if any(cells) and not (_name(cells[0]) == header[0] and list(map(_name, cells)) == header):
                 if len(cells) <= max(columns) or any(cells[len(header) :]):
                     raise ValueError(
-                        f"line {reader.line_num} has {len(cells)} cells, and its header has {len(header)}"
+                        f"line {number} has {len(cells)} cells, and its header has {len(header)}"
                     )
-                yield reader.line_num, [cells[column] for column in columns]
-        except csv.Error as error:
-            raise ValueError(f"line {reader.line_num} is not CSV: {error}") from error
-        return
+                yield number, [cells[column] for column in columns]
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {number} is not CSV: {error}") from error
+
+
+def _header(lines: Sequence[str]) -> tuple[int, str, list[str]]:
+    """Its line, the delimiter that yields it, and its names. A title above it need not be CSV."""
+    nearest = ""
+    for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1):
+        for delimiter in ",;\t|":
+            with suppress(csv.Error):
+                names = list(map(_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))))
+                if not (missing := [name for name in _AZURE_COLUMNS if name.lower() not in names]):
+                    return number, delimiter, names
+                if len(missing) < len(_AZURE_COLUMNS):
+                    nearest = f": line {number} lacks {' and '.join(missing)}"
+    columns = ", ".join(_AZURE_COLUMNS)
     raise ValueError(
-        f"has neither Mooncake's JSON lines nor a header with Azure's columns, {', '.join(_AZURE_COLUMNS)}"
+        f"has neither Mooncake's JSON lines nor a header with Azure's columns, {columns}{nearest}"
     )
+
+
+def _name(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell).lower()
 
 
 def _count(line: int, column: int, cell: str, least: int) -> int:

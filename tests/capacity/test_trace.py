@@ -42,10 +42,17 @@ def arrivals(tmp_path):
         lambda text: text.replace("\n", "\r"),
         lambda text: text.replace("\n", "\n\n"),
         lambda text: ("Requêtes, café; été\n\n" + text).encode("cp1252"),
+        lambda text: 'Exported {today},"by hand\n' + text,
+        lambda text: f"```text\n{text}```\n",
     ],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(arrivals, clean, saved):
     assert arrivals(saved(clean)) == EXPECTED[clean]
+
+
+def timed(*times):
+    header, *rows = AZURE.splitlines()
+    return "\n".join([header, *(time + row[27:] for time, row in zip(times, rows, strict=True))])
 
 
 def dated(twelfth, thirteenth):
@@ -66,6 +73,12 @@ def dated(twelfth, thirteenth):
         dated("12.03.2024", "13.03.2024"),
         dated("2024/03/12", "2024/03/13"),
         dated("12 Mar 2024", "13 Mar 2024"),
+        dated("12/03/24", "13/03/24"),
+        AZURE.replace("0000,", "0000 PST,"),
+        AZURE.replace("0000,", "0000 UTC,").replace("00:00:01.0000000 UTC", "1:00:01 AM +01:00"),
+        AZURE.replace("0\n2024-03-13", f"0\n\ufeff{AZURE.splitlines()[0]}\n2024-03-13"),
+        timed("1710287998.5", "1710287999.75", "1710288001"),
+        timed("1710287998500", "1710287999750", "1710288001000"),
     ],
 )
 def test_a_table_reads_the_same_however_it_is_spelled(arrivals, text):
@@ -90,6 +103,13 @@ def test_a_table_reads_the_same_however_it_is_spelled(arrivals, text):
         (AZURE.replace("16", "inf"), "line 4 has 'inf' for GeneratedTokens"),
         (AZURE.replace("Tokens\n", "Tokens,timestamp\n"), "line 1 has two columns named TIMESTAMP"),
         (AZURE.replace("ContextTokens", "Input"), "neither Mooncake's JSON lines nor a header"),
+        (AZURE.replace("ContextTokens", "Input"), "line 1 lacks ContextTokens"),
+        (dated("24-03-12", "24-03-13"), "line 4 has '24-03-13.*year may be first or last"),
+        (timed("3/12/2024 23:59", "3/12/2024 23:59", "3/13/2024 0:00"), "line 2 .* no time has seconds"),
+        (timed(*(f"2024-03-10 3:00:00 {zone}" for zone in ("PST", "PDT", "PDT"))), "line 2 is in PST"),
+        (AZURE.replace("374", '"374'), "line 2 has 2 cells"),
+        (MOONCAKE.replace('"', "'"), "line 1 is not one request"),
+        ("", "is empty"),
         (AZURE.splitlines()[0], "has no requests"),
         (MOONCAKE[:-20], "line 2 is not one request"),
         (MOONCAKE.replace('"output_length": 7, ', ""), "line 2 .*missing required field `output_length`"),
