@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from kvbaton.operator.conditions import Verdict
 from kvbaton.operator.names import Object, Owner, timestamp
-from kvbaton.operator.status import Verdict
 
 _MESSAGE_LENGTH = 1000
 # The conditions whose coming true is news. Ready and RolledOut repeat the others' faults, so those are not.
-_MILESTONES = ("Ready", "TransferVerified", "RolledOut")
+_MILESTONES = ("Ready", "TransferVerified", "RolledOut", "Autoscaling")
 _OWN_FAULTS = ("InvalidSpec", "OperatorError", "Refused", "RolledBack", "Waiting")
 
 

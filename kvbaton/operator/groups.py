@@ -26,6 +26,7 @@ class Group:
     leaving: bool = False  # the StatefulSet has been deleted, and its pods drain
     lost: bool = False  # a pod outlived its grace period, as on a dead node, so its name cannot be reused
     restarts: int = 0  # of the container that has had the most
+    startup: float = 0  # seconds that its slowest pod took to become ready. 0 after a restart
     half_placed: float | None = None  # since when some pods hold devices while others find none
     parked: float | None = None  # since when it has had no pods, to give those devices back
 
@@ -81,6 +82,8 @@ def _group(
     )
     if stateful_set is None:
         return group
+    if pods and group.ready and not group.restarts:
+        group = replace(group, startup=max(map(_startup, pods)))
     uid, parked = metadata["uid"], metadata.get("annotations", {}).get(PARKED)
     if parked:
         found = "could not place all its pods, so it gave its devices back and will try again"
@@ -93,6 +96,11 @@ def _group(
     if uid in warnings:
         missing = Problem("Refused", warnings[uid], uid)
     return replace(group, uid=uid, problem=worst([missing, group.problem]))
+
+
+def _startup(pod: Object) -> float:
+    created = pod["metadata"]["creationTimestamp"]
+    return seconds(condition(pod, "Ready").get("lastTransitionTime", created)) - seconds(created)
 
 
 def _half_placed(pods: list[Object]) -> float | None:

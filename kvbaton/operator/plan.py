@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from kvbaton.operator import revision
 from kvbaton.operator.engine_objects import engine_objects
+from kvbaton.operator.events import Event
 from kvbaton.operator.groups import Group, observe_groups, parking
 from kvbaton.operator.names import PAUSED, Object, Owner
 from kvbaton.operator.problems import Problem, worst
@@ -16,6 +17,7 @@ from kvbaton.operator.router_objects import router_deployment, router_name, rout
 from kvbaton.operator.routers import Router, Routers, observe_routers
 from kvbaton.operator.settings import Settings
 from kvbaton.operator.shared_objects import engines_service, shared_objects
+from kvbaton.operator.sizes import Advice, Question, sizes
 from kvbaton.operator.status import Facts, standstill, status
 from kvbaton.operator.trial import ProbeRequest, Trial
 from kvbaton.protocol.descriptor import Role
@@ -38,6 +40,7 @@ class Observed:
     routed: Collection[str] | None = None  # the pods that every router uses, where they have been asked
     outcome: tuple[str, ProbeResult] | None = None  # a pair, and the probe through it that has just ended
     router_trouble: str = ""
+    advice: Advice = field(default_factory=Advice)  # the autoscaler's
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Plan:
     probe: tuple[Router, ProbeRequest] | None = None
     routers: Sequence[Router] = ()  # those that take traffic
     unexplained: Collection[str] = ()  # uids whose Events may say why they do not start
+    question: Question | None = None  # for the autoscaler
+    events: Sequence[Event] = ()  # true once the status is written
     lacks_secret: bool = False
     settled: bool = False  # if not, time alone may change the plan
 
@@ -75,16 +80,20 @@ def plan(resource: Object, observed: Observed, settings: Settings, now: float) -
     known = list(map(Revision.read, records.values()))
     groups = observe_groups(of_kind("StatefulSet"), of_kind("Pod"), observed.warnings, now)
     fleets = {role: _fleet(owner, spec, role, known, groups, observed, settings) for role in spec.roles}
-    trial = Trial(spec, fleets) if paused else Trial(spec, fleets).judged(observed.outcome, now)
+    sized = sizes(spec, resource.get("status", {}), fleets, observed.advice, now, paused=paused)
+    trial = Trial(spec, sized.fleets) if paused else Trial(spec, sized.fleets).judged(observed.outcome, now)
     steps = {
         role: next_step(fleet, partner=trial.partner(role), routed=observed.routed)
         for role, fleet in trial.fleets.items()
     }
     deployment = router_deployment(owner, spec, settings.images["control"], trial.codec)
     routers = _routers(owner, spec, deployment, live, observed)
+    asked = sized.question(trial.fleets, routers.ready)
     facts = Facts(
         trial,
         steps,
+        sized.records,
+        sized.verdict(observed.advice, asked=asked is not None),
         routers,
         service=live.get(("Service", owner.stem), {}),
         service_refusal=observed.refusals.get(("Service", owner.stem), ""),
@@ -116,6 +125,8 @@ def plan(resource: Object, observed: Observed, settings: Settings, now: float) -
         probe=(prober, request) if prober and request else None,
         routers=routers.ready,
         unexplained={p.subject for p, since in problems if p and p.subject and now > since + _SILENT_SECONDS},
+        question=asked,
+        events=sized.events,
         lacks_secret=any(p and f'secret "{owner.secret}" not found' in p.message for p, _ in problems),
         settled=all(
             each["status"] == "True" or each["reason"] == "NotSplit" for each in reported["conditions"]

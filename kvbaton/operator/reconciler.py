@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 
 from kvbaton.operator.api import WATCHED, Api, ApiError
+from kvbaton.operator.autoscaler import Autoscaler
 from kvbaton.operator.names import Object, Owner
 from kvbaton.operator.plan import Observed, Plan, plan
 from kvbaton.operator.router_client import RouterClient, RouterError
@@ -40,6 +41,8 @@ class Reconciler:
         self._searched = 0.0  # when Events were last searched
         self._held = 0  # passes in a row in which an engine was not stopped after all
         self._probe: asyncio.Task[None] | None = None
+        self._autoscaler = Autoscaler()
+        self._polling: asyncio.Task[None] | None = None
 
     def wake(self) -> None:
         self._woken.set()
@@ -61,8 +64,8 @@ class Reconciler:
                 # Changes come in bursts. The busier the API server, the more of them one pass should take in.
                 await asyncio.sleep(min(_GATHER_SECONDS * (1 + self._api.backlog), _LONGEST_GATHER_SECONDS))
         finally:
-            if self._probe:
-                self._probe.cancel()
+            for task in filter(None, (self._probe, self._polling)):
+                task.cancel()
 
     def _resource(self) -> Object | None:
         found = (each for each in self._store.family(self._family) if each["kind"] == KIND)
@@ -82,11 +85,16 @@ class Reconciler:
         owner = Owner.of(resource)
         if self._writer is None or self._writer.owner != owner:
             self._writer, self._learnt = Writer(self._api, self._store, owner), Observed()
-        observed = self._learnt
+            self._autoscaler.ask(None)
+            self._autoscaler, self._polling = Autoscaler(), None
+        observed = replace(self._learnt, advice=self._autoscaler.advice)
         planned = hoped = self._plan(resource, observed)
         if any(each["kind"] == "StatefulSet" for each in planned.delete):
             planned = self._plan(resource, await self._make_sure(planned, observed))
         refusals = await self._writer.carry_out(resource, planned)
+        self._autoscaler.ask(planned.question)
+        if planned.question and (self._polling is None or self._polling.done()):
+            self._polling = asyncio.create_task(self._autoscaler.run(self._routers, self._family, self.wake))
 
         warnings = await self._search_events(planned)
         # A probe may have ended meanwhile, and its outcome is then for the next pass.

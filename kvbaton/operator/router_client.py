@@ -1,4 +1,4 @@
-"""Asking a router, on its control port, to probe a pair and to say whom it routes to."""
+"""Asking a router, on its control port, to probe a pair, and to say whom it routes to and how they fare."""
 
 import asyncio
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from kvbaton.operator.routers import Router
 from kvbaton.operator.trial import ProbeRequest
 from kvbaton.protocol.cluster import ROUTER_CONTROL_PORT
 from kvbaton.protocol.probe import ProbeResult
+from kvbaton.protocol.stats import FleetStats
 
 _PROBE_SECONDS = 200  # beyond the router's own deadline
 _ANSWER_SECONDS = 5
@@ -44,13 +45,21 @@ class RouterClient:
         used = [{each["id"] for each in fleet["workers"] if each["state"] == "ready"} for fleet in fleets]
         return set.intersection(*used) if used else None
 
+    async def stats(self, namespace: str, router: Router) -> FleetStats | RouterError:
+        try:
+            return msgspec.convert(await self._call(namespace, router, "/fleet?stats=true", None), FleetStats)
+        except msgspec.ValidationError as error:
+            return RouterError(router, 200, f"its figures are of another version ({error})")
+        except RouterError as error:
+            return error
+
     async def _call(self, namespace: str, router: Router, path: str, body: Object | None) -> Object:
         method, seconds = ("post", _PROBE_SECONDS) if body else ("get", _ANSWER_SECONDS)
         try:
             if self._session is None:
                 pod = KINDS["Pod"].path(namespace, f"{router.pod}:{ROUTER_CONTROL_PORT}")
                 return await self._api.request(method, f"{pod}/proxy{path}", body, seconds)
-            url = URL.build(scheme="http", host=router.address, port=ROUTER_CONTROL_PORT, path=path)
+            url = URL.build(scheme="http", host=router.address, port=ROUTER_CONTROL_PORT).join(URL(path))
             timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_ANSWER_SECONDS)
             async with self._session.request(method, url, json=body, timeout=timeout) as answer:
                 answer.raise_for_status()

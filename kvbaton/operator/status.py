@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
-from kvbaton.operator.names import PAUSED, Object, Owner, timestamp
+from kvbaton.operator.conditions import PAUSE, Verdict
+from kvbaton.operator.names import Object, Owner, timestamp
 from kvbaton.operator.problems import Problem, worst
 from kvbaton.operator.revision import Probe
 from kvbaton.operator.rollout import Fleet, Step
@@ -13,29 +13,17 @@ from kvbaton.operator.trial import Trial
 from kvbaton.protocol.addresses import http_url
 from kvbaton.protocol.cluster import POD_INDEX, ROUTER_PORT
 from kvbaton.protocol.descriptor import Role
-from kvbaton.spec.status import Condition, RoleStatus, Status, TransferStatus
+from kvbaton.spec.status import Condition, RoleStatus, Scaling, Status, TransferStatus
 
 _MESSAGE_LENGTH = 2000
-
-# Reasons that pass by themselves. Any other that keeps a condition from holding is worth a warning.
-UNDER_WAY = ("Starting", "Loading", "Restarting", "Probing", "WaitingForEngines", "InProgress")
-
-
-@dataclass(frozen=True)
-class Verdict:
-    status: Literal["True", "False", "Unknown"]
-    reason: str
-    message: str
-
-    @property
-    def alarming(self) -> bool:
-        return self.status == "False" and self.reason not in UNDER_WAY
 
 
 @dataclass(frozen=True)
 class Facts:
     trial: Trial
     steps: Mapping[Role, Step]
+    scaling: Mapping[Role, Scaling]
+    autoscaling: Verdict | None
     routers: Routers
     service: Object  # the live one, or empty
     service_refusal: str
@@ -54,7 +42,8 @@ def verdicts(facts: Facts) -> dict[str, Verdict]:
         "RouterReady": _unless(facts.routers.problem, f"{len(facts.routers.ready)} ready"),
         "TransferVerified": _transfer(facts),
     }
-    return {"Ready": _ready(facts, parts), **parts, "RolledOut": _rolled_out(facts, parts)}
+    scaling = {"Autoscaling": facts.autoscaling} if facts.autoscaling else {}
+    return {"Ready": _ready(facts, parts), **parts, "RolledOut": _rolled_out(facts, parts), **scaling}
 
 
 def status(owner: Owner, resource: Object, facts: Facts, now: float) -> Object:
@@ -66,7 +55,7 @@ def status(owner: Owner, resource: Object, facts: Facts, now: float) -> Object:
             "observedGeneration": resource["metadata"].get("generation", 0),
             "url": _url(owner, facts.service),
             "conditions": _conditions(resource, verdicts(facts), now),
-            **{role: _counts(owner, fleet) for role, fleet in fleets.items()},
+            **{role: _counts(owner, fleet, facts.scaling.get(role)) for role, fleet in fleets.items()},
             "transfer": transfer if "prefill" in fleets else None,
         }
     ).model_dump(mode="json", exclude_none=True)
@@ -163,7 +152,7 @@ def _rolled_out(facts: Facts, parts: Mapping[str, Verdict]) -> Verdict:
     """Whether all that runs is what the spec asks for."""
     trial = facts.trial
     if facts.paused:
-        return Verdict("Unknown", "Paused", f"nothing is changed while the annotation {PAUSED} is true")
+        return PAUSE
     if trial.failure:
         cure = "change the spec, or revert it and apply it again"
         return Verdict("False", "RolledBack", f"{trial.failure.cause}. The old revision is back: {cure}")
@@ -199,7 +188,7 @@ def _first_cause(found: list[Verdict]) -> Verdict:
     return Verdict("False", unmet[0].reason, unmet[0].message)
 
 
-def _counts(owner: Owner, fleet: Fleet) -> RoleStatus:
+def _counts(owner: Owner, fleet: Fleet, scaling: Scaling | None) -> RoleStatus:
     leaders = owner.selector(fleet.target.role) | {POD_INDEX: "0"}
     return RoleStatus.model_validate(
         {
@@ -209,6 +198,7 @@ def _counts(owner: Owner, fleet: Fleet) -> RoleStatus:
             "summary": f"{len(fleet.serving)}/{fleet.workers.replicas}",
             "revision": fleet.target.id,
             "selector": ",".join(f"{name}={value}" for name, value in leaders.items()),
+            "scaling": scaling,
         }
     )
 

@@ -44,7 +44,7 @@ class Writer:
         stopped = [] if "ControllerRevision" in dict(refusals.keys()) else await self._delete(plan.delete)
         for verb, names in (("Starting", started), ("Draining", stopped)):
             events += [Event(f"{verb}Engines", f"{verb} {', '.join(names)}")] if names else []
-        await self._announce(events + await self._report(resource, plan.status))
+        await self._announce([*plan.events, *events, *await self._report(resource, plan.status)])
         return refusals
 
     async def _apply(self, wanted: Object) -> list[Event]:

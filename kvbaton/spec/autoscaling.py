@@ -42,7 +42,9 @@ class Autoscaling(Section):
     prefill: Bounds | None = Field(default=None, description="Left out, prefill keeps to its replicas.")
     decode: Bounds | None = Field(default=None, description="Left out, decode keeps to its replicas.")
     first_token: Duration = Field(description="The longest wait for an answer's first token, such as 2s.")
-    token_gap: Duration = Field(description="The longest time from one token to the next, such as 50ms.")
+    token_gap: Duration = Field(
+        description="The longest that an answer may take for each token, on average, such as 50ms."
+    )
     max_devices: int | None = Field(
         default=None,
         ge=1,
@@ -50,11 +52,12 @@ class Autoscaling(Section):
         description="The most devices that both roles' engines may take together, at one for each rank. "
         "A rollout's surge comes on top.",
     )
-    scale_down_seconds: int = Field(
-        default=300,
+    scale_down_seconds: int | None = Field(
+        default=None,
         ge=10,
         le=86400,
-        description="How long fewer engines must have been enough before one is stopped.",
+        description="How long fewer engines must have been enough before one is stopped. Left out, "
+        "several times what an engine takes to start.",
     )
 
     rules = (

@@ -18,6 +18,7 @@ _COLUMNS = (
     ("Prefill", "string", ".status.prefill.summary", False),
     ("Decode", "string", ".status.decode.summary", False),
     ("Reason", "string", f"{_READY}.reason", False),
+    ("Autoscaling", "string", '.status.conditions[?(@.type=="Autoscaling")].reason', False),
     ("Age", "date", ".metadata.creationTimestamp", False),
     ("Model", "string", ".spec.model", True),
     ("Transport", "string", ".status.transfer.transport", True),

@@ -343,7 +343,7 @@ class Spec(Section):
         return merge_json_flags(self.engine_args + self.workers(role).engine_args)
 
     def env_of(self, role: Role) -> tuple[Variable, ...]:
-        ours = engine_variables(self.tracing, self.log_format, role)
+        ours = engine_variables(self.tracing, self.log_format)
         stated = (*(Variable(name=name, value=value) for name, value in ours.items()), *self.env)
         return tuple({variable.name: variable for variable in stated + self.workers(role).env}.values())
 

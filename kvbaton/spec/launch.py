@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kvbaton.errors import KvbatonError
+from kvbaton.protocol import tracing
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.routes import DESCRIPTOR_PATH, PROMPT_PATH
 from kvbaton.spec.cache import UNREAD, Checkpoint, cache_env, cache_flags, model_to_load
@@ -15,6 +16,7 @@ from kvbaton.spec.flags import flag_value, has_flag, is_switched_off
 from kvbaton.spec.group import ALONE, Place, RayNode, group_flags, ray_env, ray_node, roll_address
 from kvbaton.spec.hidden_states import extraction_flags
 from kvbaton.spec.merge import merge_json_flags
+from kvbaton.spec.telemetry import engine_variables
 
 __all__ = ["ALONE", "SETTINGS", "Launch", "Machine", "Place", "launch"]
 
@@ -36,6 +38,7 @@ SETTINGS = (
     "TORCH_COMPILE_DISABLE",
     "TP_SOCKET_IFNAME",
     "VLLM_CPU_OMP_THREADS_BIND",
+    *tracing.VARIABLES,
 )
 
 
@@ -80,6 +83,7 @@ def launch(
             f"--distributed-executor-backend is {backend!r}, but {role}'s executor is {workers.executor}: "
             f"remove the flag, and choose by {role}.executor (--executor)"
         )
+    export = tracing.export_of({**engine_variables(spec.tracing, spec.log_format), **machine.settings})
     argv = (
         *("--model", model_to_load(spec, checkpoint)),
         *("--host", host),
@@ -88,7 +92,7 @@ def launch(
         *transfer_flags(spec, role, port, roll_address(workers, place, port)),
         # vLLM adds up repeats of this flag, so the user's middleware joins ours.
         *("--middleware", middleware(spec)),
-        *_defaults(spec, role, machine),
+        *_defaults(spec, role, machine, export),
         *merge_json_flags((*cache_flags(spec, role, checkpoint), *with_device_flags(spec, role))),
         *extraction_flags(spec, role),
         *determinism_flags(spec, role),
@@ -100,6 +104,9 @@ def launch(
         **connector_env(spec, role, port),
         **cache_env(spec, role, checkpoint),
         **determinism_env(spec),
+        **(tracing.engine_env(export, role) if export else {}),
+        # Clients choose their requests' ids, and every attempt has the same. Only vLLM's suffix parts them.
+        "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "0",
         "VLLM_HOST_IP": address,
         "VLLM_NO_USAGE_STATS": "1",
         # The router checks clients' keys, and holds none for its workers.
@@ -115,7 +122,7 @@ def _on_cpu(spec: Spec) -> bool:
     return spec.accelerator in (None, "cpu")
 
 
-def _defaults(spec: Spec, role: Role, machine: Machine) -> list[str]:
+def _defaults(spec: Spec, role: Role, machine: Machine, export: tracing.Export | None) -> list[str]:
     workers, theirs = spec.workers(role), spec.args_of(role)
     defaults: list[tuple[str, ...]] = [
         # Offline, vLLM would name the model after the path of its snapshot.
@@ -125,6 +132,8 @@ def _defaults(spec: Spec, role: Role, machine: Machine) -> list[str]:
         # The router and the supervisor ask all the time.
         ("--disable-access-log-for-endpoints", f"{DESCRIPTOR_PATH},{PROMPT_PATH},/metrics"),
     ]
+    if export:
+        defaults.append(("--otlp-traces-endpoint", export.endpoint))
     if _on_cpu(spec):
         # Emulated bf16 prefills four times slower than fp32.
         defaults += [("--dtype", "bfloat16" if machine.native_bf16 else "float32"), ("--enforce-eager",)]

@@ -10,7 +10,8 @@ from kvbaton.spec.section import Section
 
 class Condition(Section):
     type: str = Field(
-        description="Ready, PrefillReady, DecodeReady, RouterReady, TransferVerified or RolledOut."
+        description="Ready, PrefillReady, DecodeReady, RouterReady, TransferVerified, RolledOut "
+        "or Autoscaling."
     )
     status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
     reason: str = Field(description="The cause, in one word.")
@@ -24,6 +25,14 @@ _Conditions = Annotated[
 ]
 
 
+class Scaling(Section):
+    replicas: int = Field(description="The engines that the operator has chosen to have.")
+    spec_replicas: int = Field(description="The spec's replicas, in whose place that stands.")
+    next_step_time: str | None = Field(
+        default=None, description="With autoscaling turned off, when the next engine is stopped."
+    )
+
+
 class RoleStatus(Section):
     replicas: int = Field(description="Engines that exist, of any revision.")
     ready_replicas: int = Field(description="Engines that take traffic, of any revision.")
@@ -31,6 +40,10 @@ class RoleStatus(Section):
     summary: str = Field(description="Engines that take traffic, over those asked for.")
     revision: str = Field(description="The revision that matches the spec.")
     selector: str = Field(description="Selects the first pod of each engine.")
+    scaling: Scaling | None = Field(
+        default=None,
+        description="Present while the role is autoscaled, and until it is back at its replicas.",
+    )
 
 
 class TransferStatus(Section):

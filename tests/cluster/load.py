@@ -30,8 +30,8 @@ def stream(client, model, prompt, tokens=TOKENS):
 
 
 @contextmanager
-def no_request_fails(url, model, what):
-    """Two clients keep their connections, as SDKs do, and one makes a new one each time."""
+def no_request_fails(url, model, what, *, clients=3, prompt=200, tokens=TOKENS, least=10):
+    """The first client makes a new connection each time, and the others keep theirs, as SDKs do."""
     stop, served, failures = threading.Event(), itertools.count(), []
 
     def send(seed):
@@ -40,22 +40,22 @@ def no_request_fails(url, model, what):
         with httpx.Client(base_url=url, timeout=120, limits=limits, trust_env=False) as client:
             for _ in range(_MOST_REQUESTS):
                 try:
-                    stream(client, model, generator.choices(range(10, 40_000), k=200))
+                    stream(client, model, generator.choices(range(10, 40_000), k=prompt), tokens)
                     next(served)
                 except (AssertionError, httpx.HTTPError) as error:
                     failures.append(repr(error))
                 if stop.wait(0.3):  # leaves some of the cores to the engines that are starting
                     return
 
-    with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(send, seed) for seed in range(3)]
+    with ThreadPoolExecutor(clients) as pool:
+        sending = [pool.submit(send, seed) for seed in range(clients)]
         try:
             yield
         finally:
             stop.set()
-    for client in clients:
+    for client in sending:
         client.result()
     count = next(served)
     print(f"{what}: {count} streams served, {len(failures)} failed")
     assert not failures
-    assert count >= 10
+    assert count >= least

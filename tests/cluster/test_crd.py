@@ -113,12 +113,14 @@ def test_scale_and_get_work_on_a_resource_that_never_mentioned_decode(kubectl, n
     assert "spec.decode.replicas" in run("scale", KIND, "chat", "--replicas=0", check=False)
 
     ready = {"type": "Ready", "status": "True", "reason": "Serving", "message": ""}
+    scaling = ready | {"type": "Autoscaling", "reason": "FollowingLoad"}
+    times = {"observedGeneration": 2, "lastTransitionTime": "2026-01-02T03:04:05Z"}
     role = {"replicas": 2, "readyReplicas": 2, "updatedReplicas": 2, "revision": "a", "selector": "a=b"}
     status = Status.model_validate(
         {
             "observedGeneration": 2,
             "url": "http://chat:8000/v1",
-            "conditions": [ready | {"observedGeneration": 2, "lastTransitionTime": "2026-01-02T03:04:05Z"}],
+            "conditions": [ready | times, scaling | times],
             "prefill": role | {"summary": "2/2"},
             "decode": role | {"summary": "2/3"},
         }
@@ -128,8 +130,8 @@ def test_scale_and_get_work_on_a_resource_that_never_mentioned_decode(kubectl, n
     run("apply", "--server-side", "--subresource=status", "-f", "-", input=json.dumps(report))
 
     head, row = (line.split() for line in run("get", KIND).splitlines())
-    assert head == ["NAME", "READY", "PREFILL", "DECODE", "REASON", "AGE"]
-    assert row[:-1] == ["chat", "True", "2/2", "2/3", "Serving"]
+    assert head == ["NAME", "READY", "PREFILL", "DECODE", "REASON", "AUTOSCALING", "AGE"]
+    assert row[:-1] == ["chat", "True", "2/2", "2/3", "Serving", "FollowingLoad"]
     assert run("get", KIND, "-o", "wide").split()[-2:] == ["a/b", "http://chat:8000/v1"]
     scale = json.loads(run("get", KIND, "chat", "--subresource=scale", "-o", "json"))
     assert scale["status"] == {"replicas": 2, "selector": "a=b"}

@@ -3,10 +3,10 @@
 CAUSE = "decode stopped: ValueError: the cache does not fit"
 
 
-def _status(since, ready, container):
+def _status(since, ready, container, changed=None):
     conditions = [
         {"type": "PodScheduled", "status": "True", "lastTransitionTime": since},
-        {"type": "Ready", "status": str(ready), "lastTransitionTime": since},
+        {"type": "Ready", "status": str(ready), "lastTransitionTime": changed or since},
     ]
     return {
         "podIP": "192.0.2.1",
@@ -21,8 +21,8 @@ def unschedulable(since):
     return {"phase": "Pending", "conditions": [placed | {"lastTransitionTime": since}]}
 
 
-def running(since, ready):
-    return _status(since, ready, {"state": {"running": {"startedAt": since}}, "restartCount": 0})
+def running(since, ready, changed=None):
+    return _status(since, ready, {"state": {"running": {"startedAt": since}}, "restartCount": 0}, changed)
 
 
 def waiting(since, reason, message=""):

@@ -1,9 +1,12 @@
 """How the fields for traces, logs and metrics reach pods."""
 
 from kvbaton.operator.settings import Settings
+from kvbaton.spec.deployment import Spec
+from kvbaton.spec.flags import flag_value
+from kvbaton.spec.launch import Machine, launch
 from tests.operator.world import World
 
-ENDPOINT = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
+ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
 TRACING = {"endpoint": "http://collector:4317", "samplePercent": 5}
 
 
@@ -21,14 +24,9 @@ def test_pods_get_no_variable_for_what_was_not_asked():
 def test_every_pod_is_told_the_receiver_and_the_format_and_only_routers_choose_requests():
     world = World(tracing=TRACING, logFormat="json").run(10)
     for role in ("router", "prefill", "decode"):
-        told = {
-            ENDPOINT: "http://collector:4317",
-            "OTEL_SERVICE_NAME": f"kvbaton-{role}",
-            "KVBATON_LOG_FORMAT": "json",
-        }
+        told = {ENDPOINT: "http://collector:4317", "KVBATON_LOG_FORMAT": "json"}
         assert told.items() <= env(world, role).items()
     assert env(world, "router")["OTEL_TRACES_SAMPLER_ARG"] == "0.05"
-    assert env(world, "decode")["OTEL_TRACES_SAMPLER"] == "parentbased_always_off"
 
 
 def test_another_share_of_requests_restarts_only_routers():
@@ -36,15 +34,22 @@ def test_another_share_of_requests_restarts_only_routers():
     assert [name.split("-")[1] for name in world.started] == ["router"]
 
 
-def test_over_http_a_receiver_gets_the_standard_path_unless_it_has_one():
-    for stated, sent in (("/", "/v1/traces"), ("", "/v1/traces"), ("/otlp/$(A)", "/otlp/$$(A)")):
-        world = World(tracing={"endpoint": f"http://a:4318{stated}", "protocol": "http/protobuf"}).run(10)
-        assert env(world, "router")[ENDPOINT] == env(world, "decode")[ENDPOINT] == f"http://a:4318{sent}"
+def test_vllm_is_told_the_receiver_and_to_trace_only_what_the_router_has_chosen():
+    def started(settings, **fields):
+        spec, machine = Spec(model="a/b", **fields), Machine(1, 1, False, settings)
+        found = launch(spec, "decode", host="127.0.0.1", port=8200, machine=machine)
+        return flag_value(found.argv, "--otlp-traces-endpoint"), found.env.get("OTEL_TRACES_SAMPLER")
+
+    in_pod = env(World(tracing={"endpoint": "http://a:4318"}).run(10), "decode")
+    assert started(in_pod) == ("http://a:4318/v1/traces", "parentbased_always_off")
+    assert started({}, tracing=TRACING)[0] == "http://collector:4317"
+    assert started({}, tracing=TRACING | {"protocol": "http/protobuf"})[0].endswith(":4317/v1/traces")
+    assert started({}) == (None, None)
 
 
 def test_a_users_own_variable_wins():
-    world = World(tracing=TRACING, decode={"env": [{"name": "OTEL_SERVICE_NAME", "value": "mine"}]}).run(10)
-    assert env(world, "decode")["OTEL_SERVICE_NAME"] == "mine"
+    world = World(tracing=TRACING, decode={"env": [{"name": ENDPOINT, "value": "http://mine"}]}).run(10)
+    assert env(world, "decode")[ENDPOINT] == "http://mine"
 
 
 def test_scrapers_are_let_in_to_the_engines_api_ports_only():

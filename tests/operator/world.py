@@ -8,6 +8,7 @@ import copy
 import itertools
 from dataclasses import replace
 
+from kvbaton.operator.events import transitions
 from kvbaton.operator.names import timestamp
 from kvbaton.operator.plan import Observed, key, plan
 from kvbaton.operator.settings import Settings
@@ -23,13 +24,15 @@ DEVICE = "nvidia.com/gpu"
 
 
 class World:
+    idle_tick = 15 * TICK
+
     def __init__(self, devices=1000, **spec):
         metadata = {"name": "chat", "namespace": "ns", "uid": "first", "generation": 1}
         self.resource = {"metadata": metadata, "spec": {"model": "a/b", "accelerator": "cuda", **spec}}
         self.devices, self.settings, self.now = devices, Settings(), 1_000_000.0
         self.objects, self.observed, self.refuse = {}, Observed(), lambda wanted: None
         self.broken_codecs, self.draining = (), lambda pod: DRAINING
-        self.started, self.probes, self.writes = [], 0, 0
+        self.started, self.probes, self.writes, self.events = [], 0, 0, []
         self.fewest = {"prefill": 1000, "decode": 1000}  # serving engines, since `watch`
         self.most = {"prefill": 0, "decode": 0}  # engines of any kind
         self._uids, self._placed, self._sent = itertools.count(), {}, {}
@@ -42,7 +45,7 @@ class World:
         return self
 
     def watch(self):
-        self.started, self.writes = [], 0
+        self.started, self.writes, self.events = [], 0, []
         self.fewest, self.most = dict.fromkeys(self.fewest, 1000), dict.fromkeys(self.most, 0)
         return self
 
@@ -50,7 +53,7 @@ class World:
         end, idle = self.now + seconds, 0
         while self.now < end:
             # Once nothing moves, only a deadline can change that, and time may pass in larger steps.
-            self.now = min(end, self.now + (TICK if idle < 6 else 15 * TICK))
+            self.now = min(end, self.now + (TICK if idle < 6 else self.idle_tick))
             before = self.writes, len(self.objects)
             self.operate()
             self.kubernetes()
@@ -99,6 +102,7 @@ class World:
         for each in planned.delete:
             del self.objects[key(each)]
         self.writes += len(planned.delete) + (self.resource.get("status") != planned.status)
+        self.events += [*planned.events, *transitions(self.resource.get("status", {}), planned.status)]
         self.resource["status"] = planned.status
         if planned.probe:
             request, self.probes = planned.probe[1], self.probes + 1
@@ -113,6 +117,7 @@ class World:
             outcome = request.pair, result
         records = [each for each in planned.apply if each["kind"] == "ControllerRevision"]
         self.observed = Observed(records=records, refusals=refusals, outcome=outcome)
+        return planned
 
     def kubernetes(self):
         wanted = {
@@ -153,7 +158,8 @@ class World:
         if loaded and CRASHES in args(pod):
             pod["status"] = pods.crashing(timestamp(since), restarts=int(self.now - since) // LOADING)
         else:
-            pod["status"] = pods.running(timestamp(since), ready=loaded and HANGS not in args(pod))
+            ready = loaded and HANGS not in args(pod)
+            pod["status"] = pods.running(timestamp(since), ready, timestamp(since + LOADING * ready))
 
     def _put(self, new):
         old = self.objects.get(key(new), {}).get("metadata", {})

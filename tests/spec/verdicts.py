@@ -204,6 +204,7 @@ BAD = [
     ),
     ("{tracing: {samplePercent: 5}}", "spec.tracing.endpoint", "equired"),
     ("{tracing: {endpoint: 'collector:4317'}}", "spec.tracing.endpoint", "such as http://"),
+    ("{tracing: {endpoint: 'http://a:65536'}}", "spec.tracing.endpoint", "such as http://"),
     ("{tracing: {endpoint: 'http://a b'}}", "spec.tracing.endpoint", "such as http://"),
     ("{tracing: {endpoint: 'http://a', protocol: http}}", "spec.tracing.protocol", "http/protobuf"),
     ("{tracing: {endpoint: 'http://a', samplePercent: 101}}", "spec.tracing.samplePercent", "100"),

@@ -35,6 +35,9 @@ spec:
     - name: Reason
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Autoscaling
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Autoscaling")].reason
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -1000,7 +1003,7 @@ spec:
                     - message: must be more than 0
                       rule: '!self.matches(''^[0.]+[ms]+$'')'
                   tokenGap:
-                    description: The longest time from one token to the next, such as 50ms.
+                    description: The longest that an answer may take for each token, on average, such as 50ms.
                     type: string
                     maxLength: 16
                     x-kubernetes-validations: *id009
@@ -1011,11 +1014,11 @@ spec:
                     maximum: 1000000
                     minimum: 1
                   scaleDownSeconds:
-                    description: How long fewer engines must have been enough before one is stopped.
+                    description: How long fewer engines must have been enough before one is stopped. Left out, several
+                      times what an engine takes to start.
                     type: integer
                     maximum: 86400
                     minimum: 10
-                    default: 300
               tracing:
                 description: Where the router and the engines send OpenTelemetry traces.
                 type: object
@@ -1023,19 +1026,18 @@ spec:
                 - endpoint
                 properties:
                   endpoint:
-                    description: An OTLP receiver's URL. Over HTTP, one without a path gets /v1/traces.
+                    description: An OTLP receiver's URL. Over HTTP, /v1/traces is added unless it is there.
                     type: string
                     maxLength: 1024
                     x-kubernetes-validations:
-                    - message: is no URL of an OTLP receiver; give one such as http://collector.monitoring:4317
-                      rule: self.matches(r'^(https?://[-._:a-zA-Z0-9\[\]]+(/[!-~]*)?)$')
+                    - message: is no URL of an OTLP receiver; give one such as http://collector.monitoring:4318
+                      rule: self.matches(r'^(https?://([-._a-zA-Z0-9]+|\[[0-9a-fA-F:]+\])(:([0-5]?[0-9]{1,4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[!-~]*)?)$')
                   protocol:
-                    description: Receivers usually take grpc on port 4317, and http/protobuf on 4318.
+                    description: Left out, grpc on port 4317 and http/protobuf on any other.
                     type: string
                     enum:
                     - grpc
                     - http/protobuf
-                    default: grpc
                   samplePercent:
                     description: The share of requests to trace, of those whose client sent no traceparent.
                     type: integer
@@ -1402,7 +1404,8 @@ spec:
                   - lastTransitionTime
                   properties:
                     type:
-                      description: Ready, PrefillReady, DecodeReady, RouterReady, TransferVerified or RolledOut.
+                      description: Ready, PrefillReady, DecodeReady, RouterReady, TransferVerified, RolledOut or
+                        Autoscaling.
                       type: string
                     status:
                       description: Whether it holds.
@@ -1455,6 +1458,22 @@ spec:
                   selector:
                     description: Selects the first pod of each engine.
                     type: string
+                  scaling:
+                    description: Present while the role is autoscaled, and until it is back at its replicas.
+                    type: object
+                    required:
+                    - replicas
+                    - specReplicas
+                    properties:
+                      replicas:
+                        description: The engines that the operator has chosen to have.
+                        type: integer
+                      specReplicas:
+                        description: The spec's replicas, in whose place that stands.
+                        type: integer
+                      nextStepTime:
+                        description: With autoscaling turned off, when the next engine is stopped.
+                        type: string
               decode:
                 description: The decode engines.
                 type: object
@@ -1484,6 +1503,22 @@ spec:
                   selector:
                     description: Selects the first pod of each engine.
                     type: string
+                  scaling:
+                    description: Present while the role is autoscaled, and until it is back at its replicas.
+                    type: object
+                    required:
+                    - replicas
+                    - specReplicas
+                    properties:
+                      replicas:
+                        description: The engines that the operator has chosen to have.
+                        type: integer
+                      specReplicas:
+                        description: The spec's replicas, in whose place that stands.
+                        type: integer
+                      nextStepTime:
+                        description: With autoscaling turned off, when the next engine is stopped.
+                        type: string
               transfer:
                 description: The last probe hand-over.
                 type: object
