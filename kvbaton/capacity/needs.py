@@ -85,9 +85,9 @@ def _answers(seen: Sequence[Interval], token: float, targets: Targets, clearing:
 
 def _arriving(role: Role, seen: Sequence[Interval]) -> tuple[float, float]:
     """The prompt tokens a second that are the role's to compute, let in or not; and those of one request."""
-    last = seen[-1]
     length = _ratio(*_totals([(each.roles[role].placed, each.admitted) for each in seen[-_RECENT:]]))
-    return max(0, last.roles[role].placed + last.unplaced * length) / last.seconds, length
+    last = seen[-1]
+    return _ratio(last.roles[role].placed + last.unplaced * length, last.seconds), length
 
 
 def _prompt_price(seen: Sequence[Interval]) -> float:

@@ -22,10 +22,14 @@ INTERVAL_SECONDS = 5.0  # between polls
 # Over a longer one, a burst is lost in the mean.
 LONGEST_INTERVAL = 60.0
 # A replica that is given up too soon costs a start-up of missed targets, so the window is so many of those.
-WINDOW_STARTUPS, SHORTEST_WINDOW, LONGEST_WINDOW = 5, 120.0, 1800.0
+WINDOW_STARTUPS, SHORTEST_WINDOW, LONGEST_WINDOW = 10, 600.0, 1800.0
 USUAL_STARTUP = 60.0  # until one has been seen
 # A role asks for at most so many times its ready replicas: clients that retry make a shortage look endless.
 GROWTH = 2
+# A burst is over before a replica can start for it. So a count must be needed at so many polls of a window.
+REPEATS = 3
+LASTING = 6  # polls in a row, after which a need is met however few of the window's requests it touches
+PAUSE = 30.0  # seconds between two steps down
 _LEARNT_FROM = 120  # intervals
 
 
@@ -39,6 +43,7 @@ class Policy(NamedTuple):
     roles: Mapping[Role, Bounds]  # only decode, where nothing is split
     targets: Targets
     budget: int | None = None  # devices, of both roles together. The minimums come first
+    window: float | None = None  # seconds, in place of the one that follows from the start-up
 
 
 class Replicas(NamedTuple):
@@ -82,9 +87,9 @@ class Decision(NamedTuple):
     memory: Memory  # for the next call
 
 
-def window(replicas: Replicas) -> float:
+def window(policy: Policy, replicas: Replicas) -> float:
     """The seconds that a role looks back, and for which it does not shrink after it has grown."""
-    return min(max(WINDOW_STARTUPS * _startup(replicas), SHORTEST_WINDOW), LONGEST_WINDOW)
+    return policy.window or min(max(WINDOW_STARTUPS * _startup(replicas), SHORTEST_WINDOW), LONGEST_WINDOW)
 
 
 def decide(
@@ -148,7 +153,7 @@ def _observed(
     seen = (*(each for each in memory.intervals if each.roles.keys() == policy.roles.keys()), interval)
     samples = {}
     for role, usage in interval.roles.items():
-        span = window(replicas[role])
+        span = window(policy, replicas[role])
         estimate = needs.estimate(role, seen, policy.targets, _startup(replicas[role]))
         requests = max(interval.admitted + interval.unplaced, usage.inflight)
         earlier = (sample for sample in memory.samples.get(role, ()) if sample.at > now - span)
@@ -172,7 +177,7 @@ def _corrections(policy: Policy, replicas: Mapping[Role, Replicas]) -> list[Step
 
 
 def _steps(policy: Policy, replicas: Mapping[Role, Replicas], memory: Memory, now: float) -> list[Step]:
-    wishes = {role: _wish(memory.samples[role], replicas[role], policy.targets) for role in policy.roles}
+    wishes = {role: _wish(policy, memory.samples[role], replicas[role]) for role in policy.roles}
     wished = {role: count for role, (count, _) in wishes.items()}
     shares = share(policy, wished)
     held = {role: replicas[role].wanted + replicas[role].draining for role in policy.roles}
@@ -193,7 +198,7 @@ def _steps(policy: Policy, replicas: Mapping[Role, Replicas], memory: Memory, no
                         else f"only {ready} are ready so far"
                     )
                 steps.append(_step(role, wanted, count, why))
-        elif _may_shrink(role, state, memory, now):
+        elif _may_shrink(policy, role, state, memory, now):
             samples = memory.samples[role]
             roomy = _enough(samples, [each.estimate.roomy for each in samples], policy.targets)
             roomy = max(roomy, samples[-1].estimate.roomy, wished[role])
@@ -201,7 +206,7 @@ def _steps(policy: Policy, replicas: Mapping[Role, Replicas], memory: Memory, no
             count = max(share(policy, wished | {role: roomy})[role], wanted - math.ceil(wanted / 3))
             if count < wanted:
                 why = (
-                    f"{roomy} would have met the targets with ease for the last {window(state):.0f} s"
+                    f"{roomy} would have met the targets with ease for the last {window(policy, state):.0f} s"
                     if roomy <= count
                     else f"both roles want more, and {_budget(policy)}"
                 )
@@ -209,13 +214,15 @@ def _steps(policy: Policy, replicas: Mapping[Role, Replicas], memory: Memory, no
     return steps
 
 
-def _wish(samples: Sequence[Sample], replicas: Replicas, targets: Targets) -> tuple[int, str]:
+def _wish(policy: Policy, samples: Sequence[Sample], replicas: Replicas) -> tuple[int, str]:
     """The replicas that a role should have, and why."""
     counts = [sample.estimate.need.replicas for sample in samples]
-    enough = _enough(samples, counts, targets)
+    enough = _enough(samples, counts, policy.targets)
+    if len(counts) >= LASTING:
+        enough = max(enough, min(counts[-LASTING:]))
     # A replica that is asked for now serves the load of one start-up from now. Medians pass over bursts.
     now, startup = samples[-1].at, _startup(replicas)
-    span = max(min(startup, window(replicas) / 3), 6 * INTERVAL_SECONDS)
+    span = max(min(startup, window(policy, replicas) / 3), 6 * INTERVAL_SECONDS)
     thirds = [
         [count for count, sample in zip(counts, samples, strict=True) if (now - sample.at) // span == ago]
         for ago in (2, 1, 0)
@@ -223,7 +230,7 @@ def _wish(samples: Sequence[Sample], replicas: Replicas, targets: Targets) -> tu
     if all(thirds):
         first, second, last = map(median_low, thirds)
         rise = min(second - first, last - second) / span
-        if (coming := last + math.ceil(rise * (span / 2 + startup))) > max(enough, last):
+        if (coming := last + int(rise * (span / 2 + startup))) > max(enough, last):
             return coming, (
                 f"its need has risen from {first} to {last} in {2 * span:.0f} s, "
                 f"and a replica takes {startup:.0f} s to start"
@@ -238,18 +245,19 @@ def _wish(samples: Sequence[Sample], replicas: Replicas, targets: Targets) -> tu
 def _enough(samples: Sequence[Sample], counts: Sequence[int], targets: Targets) -> int:
     """The fewest that reach `counts`, one for each sample, for the targets' share of the requests."""
     spared = (1 - targets.share) * sum(sample.requests for sample in samples)
-    for count, requests in sorted(zip(counts, (s.requests for s in samples), strict=True), reverse=True):
-        if (spared := spared - requests) < 0:
+    highest = sorted(zip(counts, (sample.requests for sample in samples), strict=True), reverse=True)
+    for seen, (count, requests) in enumerate(highest, 1):
+        if (spared := spared - requests) < 0 and seen >= min(REPEATS, len(highest)):
             return count
     return 1
 
 
-def _may_shrink(role: Role, replicas: Replicas, memory: Memory, now: float) -> bool:
-    span = window(replicas)
+def _may_shrink(policy: Policy, role: Role, replicas: Replicas, memory: Memory, now: float) -> bool:
+    span = window(policy, replicas)
     return (
-        sum(sample.seconds for sample in memory.samples[role]) >= 0.95 * span
+        sum(sample.seconds for sample in memory.samples[role]) >= 0.9 * span
         and now - memory.raised.get(role, -math.inf) >= span
-        and now - memory.lowered.get(role, -math.inf) >= SHORTEST_WINDOW / 4
+        and now - memory.lowered.get(role, -math.inf) >= min(span, PAUSE)
     )
 
 
