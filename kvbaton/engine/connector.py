@@ -4,6 +4,7 @@ vLLM makes one connector in the scheduler's process and one in each rank's. Each
 """
 
 import socket
+import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from kvbaton.engine.feed import Feed, knowledge
 from kvbaton.engine.platforms import platform_of
 from kvbaton.engine.reports import scheduler_address
 from kvbaton.engine.roll import call_roll
+from kvbaton.engine.steps import Steps
 from kvbaton.kernels.wire import DTYPES
 from kvbaton.kv_transfer.buffer import Slots
 from kvbaton.kv_transfer.machine import Timing
@@ -61,6 +63,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._runs_whole = self._platform.runs_whole and not determinism.is_on()
         self._node: Node[Any] | None = None
         self._feed: Feed | None = None
+        self._steps = Steps()
         self._handshake: RankHandshake | None = None
 
     @abstractmethod
@@ -116,7 +119,9 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         # vLLM resets `data_parallel_rank` where the ranks of a dense model need not keep step.
         copy = config.parallel_config.data_parallel_index
         sockets = Sockets(get_ip(), None if copy else scheduler_address(self._kv_transfer_config.engine_id))
-        self._feed = feed = Feed(config, self._groups, self._kv_cache_manager.block_pool, get_ip())
+        self._feed = feed = Feed(
+            config, self._groups, self._kv_cache_manager.block_pool, self._steps, get_ip()
+        )
         feed.start()
         vocab_size, limit = config.model_config.get_vocab_size(), config.model_config.max_logprobs
         descriptor = Descriptor(
@@ -159,6 +164,19 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def on_new_request(self, request: Any) -> None:
         assert self._feed
         self._feed.admit(request)
+        self._steps.admit(request)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._steps.loads(request.request_id, num_external_tokens)
+
+    def _begin_step(self, scheduler_output: Any) -> None:
+        """For `build_connector_meta` to call."""
+        self._steps.begin(scheduler_output.num_scheduled_tokens, time.monotonic())
+
+    def take_events(self) -> tuple[()]:
+        """The one hook that vLLM calls at the end of every step, even with --disable-log-stats."""
+        self._steps.end(time.monotonic())
+        return ()
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         return self._finish(request), None
@@ -171,6 +189,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """True if the request's blocks must outlive it."""
         assert self._feed
         self._feed.finish(request)
+        self._steps.finish(request.request_id)
         return False
 
     # Neither side needs a hook inside the forward pass, so it may run as a captured graph.

@@ -1,4 +1,4 @@
-"""A scheduler's thread that follows its cache, and reports its prefixes and its room.
+"""A scheduler's thread that follows its cache, and reports its prefixes, its room and its steps.
 
     block pool -- KV events --> this thread <-- Follow -- the HTTP server <-- GET -- a router
                                             -- Changed -->                -- Update, ... -->
@@ -17,6 +17,7 @@ from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStor
 
 from kvbaton.engine import patches
 from kvbaton.engine.holdings import Followers, Holdings
+from kvbaton.engine.steps import MILLION, Steps
 from kvbaton.kv_transfer.groups import Group
 from kvbaton.kv_transfer.node import TICK_SECONDS, Node
 from kvbaton.kv_transfer.sockets import Sockets
@@ -37,8 +38,9 @@ def knowledge(config: Any, groups: Sequence[Group]) -> Prefixes:
 class Feed(Node[Followers]):
     """`admit` and `finish` are for the engine's thread."""
 
-    def __init__(self, config: Any, groups: Sequence[Group], pool: Any, host: str) -> None:
-        super().__init__(Followers(config.parallel_config.data_parallel_index), Sockets(host))
+    def __init__(self, config: Any, groups: Sequence[Group], pool: Any, steps: Steps, host: str) -> None:
+        super().__init__(Followers(config.parallel_config.data_parallel_index, self._figures), Sockets(host))
+        self._steps = steps
         self._pool, self._block_size, self._secret = pool, groups[0].block_size, deployment_secret()
         # A window or a state takes blocks whatever the length, so those are shared out over the longest.
         longest = config.model_config.max_model_len
@@ -75,6 +77,9 @@ class Feed(Node[Followers]):
         """If it dies the engine serves on, and routers guess."""
         super()._run()
         patches.divert_cache_events(self._pool, deque(maxlen=0))
+
+    def _figures(self) -> dict[str, int]:
+        return self._steps.figures(time.monotonic()) | {"cache_used": round(self._pool.get_usage() * MILLION)}
 
     def _free(self) -> int:
         """A step may be under way. What that makes this miss, the next reading has."""

@@ -4,7 +4,7 @@ It is pure: `feed.py` gives it a thread and vLLM's events.
 """
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -95,8 +95,9 @@ class Holdings:
 class Followers(Machine):
     """Each question is answered once, when there is news or at a heartbeat. So one who left costs nothing."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, figures: Callable[[], dict[str, int]] = dict) -> None:
         super().__init__(Timing())
+        self._figures = figures
         self.waiting: dict[Peer, tuple[Follow, float]] = {}
         self._rank = rank
 
@@ -114,4 +115,4 @@ class Followers(Machine):
         pass
 
     def report(self, transfer: str) -> Report:
-        return Report(transfer, {})
+        return Report(transfer, self._figures())

@@ -6,6 +6,7 @@ They are a middleware, as vLLM loads an endpoint plugin only under an allow-list
 import asyncio
 import contextlib
 import hmac
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
@@ -17,7 +18,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvbaton.engine import patches, prompts
+from kvbaton.engine import patches, prompts, stats
 from kvbaton.engine.metrics import WorkerMetrics
 from kvbaton.engine.reports import (
     inspect,
@@ -32,8 +33,9 @@ from kvbaton.engine.updates import Updates
 from kvbaton.protocol import routes
 from kvbaton.protocol.descriptor import Descriptor
 from kvbaton.protocol.messages import Release, Report
+from kvbaton.protocol.stats import EngineStats
 
-_EXACT = (routes.DESCRIPTOR_PATH, routes.DRAIN_PATH, routes.FEED_PATH, routes.PROMPT_PATH)
+_EXACT = (routes.DESCRIPTOR_PATH, routes.DRAIN_PATH, routes.FEED_PATH, routes.PROMPT_PATH, routes.STATS_PATH)
 _BY_ID = (routes.TRANSFERS_PATH, routes.EXPORTS_PATH)
 
 
@@ -45,6 +47,7 @@ class Routes(ABC):
         self._secret = routes.deployment_secret()
         self._proof = routes.secret_proof(self._secret).encode()
         self._draining = self._patched = False
+        self._started = time.monotonic()
 
     @abstractmethod
     async def descriptor(self, state: Any) -> Descriptor:
@@ -53,6 +56,9 @@ class Routes(ABC):
     @abstractmethod
     async def refresh_metrics(self, state: Any) -> None:
         """Called just before each scrape. It raises nothing."""
+
+    @abstractmethod
+    async def stats(self, state: Any) -> EngineStats | None: ...
 
     async def transfer(self, state: Any, method: str, transfer: str) -> Response:
         return JSONResponse({"error": "this worker's connector keeps no record of transfers"}, 404)
@@ -91,6 +97,10 @@ class Routes(ABC):
             return Response(status_code=204)
         if (method, scope["path"]) == ("GET", routes.FEED_PATH):
             return await self.feed(state)
+        if (method, scope["path"]) == ("GET", routes.STATS_PATH):
+            if (figures := await self.stats(state)) is None:
+                return JSONResponse({"error": "--disable-log-stats leaves this worker no figures"}, 404)
+            return _json(msgspec.structs.replace(figures, uptime=time.monotonic() - self._started))
         if (method, scope["path"]) == ("POST", routes.PROMPT_PATH):
             return await self._prompt(state, Request(scope, receive))
         if method == "DELETE" and scope["path"].startswith(routes.EXPORTS_PATH):
@@ -116,6 +126,16 @@ class WorkerRoutes(Routes):
         descriptor = (await inspect_schedulers(_scheduler(state), self._secret))[0].descriptor
         assert descriptor
         return descriptor
+
+    async def stats(self, state: Any) -> EngineStats:
+        copies = await self._inspect_all(_scheduler(state))
+        feeds = await asyncio.gather(*(inspect(scheduler.feed, self._secret) for scheduler, _ in copies))
+        descriptor = copies[0][0].descriptor
+        assert descriptor
+        figures = sum((worker_figures([scheduler, *ranks]) for scheduler, ranks in copies), Counter[str]())
+        for feed in feeds:
+            figures.update(feed.figures)
+        return stats.of_reports(descriptor, figures)
 
     async def transfer(self, state: Any, method: str, transfer: str) -> Response:
         address = _scheduler(state)

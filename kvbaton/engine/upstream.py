@@ -7,17 +7,21 @@ read from the config that the HTTP server holds.
 import asyncio
 import os
 import socket
+import time
 from typing import Any
 
-from prometheus_client import Gauge
-from starlette.types import ASGIApp
+from prometheus_client import REGISTRY, Gauge
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm import envs
 from vllm.utils.network_utils import get_ip
 
-from kvbaton.engine import identity, patches
+from kvbaton.engine import identity, patches, stats
 from kvbaton.engine.routes import Routes
+from kvbaton.engine.steps import Occupancy
 from kvbaton.protocol.addresses import with_port
 from kvbaton.protocol.descriptor import ASCEND_PULL, Descriptor, Role
+from kvbaton.protocol.stats import EngineStats
 
 _NONE = "none"
 
@@ -31,7 +35,18 @@ class UpstreamRoutes(Routes):
             "1 for the engine's own connector, which runs in place of kvbaton's.",
             ["model_name", "role", "connector"],
         )
+        self._occupancy = Occupancy()
         patches.skip_unmetered_connectors()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or not scope["path"].startswith("/v1/"):
+            return await super().__call__(scope, receive, send)
+        rank = Headers(scope=scope).get("x-data-parallel-rank", "0")
+        self._occupancy.change(rank, 1, time.monotonic())
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._occupancy.change(rank, -1, time.monotonic())
 
     async def descriptor(self, state: Any) -> Descriptor:
         if state.engine_client.errored:
@@ -39,6 +54,10 @@ class UpstreamRoutes(Routes):
         if self._described is None:
             self._described = await asyncio.to_thread(describe, state.vllm_config)
         return self._described
+
+    async def stats(self, state: Any) -> EngineStats | None:
+        descriptor = await self.descriptor(state)
+        return stats.of_registry(descriptor, REGISTRY, self._occupancy.seconds(time.monotonic()))
 
     async def refresh_metrics(self, state: Any) -> None:
         self._gauge.clear()

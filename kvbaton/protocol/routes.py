@@ -21,6 +21,9 @@ FEED_PATH = "/kvbaton/feed"
 # POST a client's body, with its path as the query: its `Prompt`; 422 for one with media, or that is refused.
 PROMPT_PATH = "/kvbaton/prompt"
 
+# GET: the worker's `EngineStats`; 503 while its engine does not answer, and 404 if it keeps none.
+STATS_PATH = "/kvbaton/stats"
+
 # All of them answer 403 unless this header holds `secret_proof()`.
 SECRET_HEADER = "x-kvbaton-secret"
 SECRET_VARIABLE = "KVBATON_SECRET"

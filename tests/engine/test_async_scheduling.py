@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 import uuid
+from collections import Counter
 from contextlib import aclosing
 
 import msgspec
@@ -82,6 +83,23 @@ def test_a_chunked_prompt_arrives_whole(pair, length, early):
     asked = ask()
     pair.settle()
     assert (outcome(prompt, asked), handed_over(pair) - before) == ("LENGTH_CAPPED", 1)
+
+
+def test_each_scheduler_counts_its_own_work_and_ends_every_step(pair):
+    def figures():
+        return [
+            Counter(each.connector._steps.figures(time.monotonic())) for each in (pair.prefill, pair.decode)
+        ]
+
+    before, began = figures(), time.monotonic()
+    pair.begin(150)[2]()
+    pair.settle()
+    prefill, decode = (now - then for now, then in zip(figures(), before, strict=True))
+    names = ("requests", "steps", "computed_tokens", "received_tokens", "generated_tokens")
+    assert [prefill[name] for name in names] == [1, 3, 150, 0, 1]
+    assert [decode[name] for name in names] == [1, LENGTH, 1, 149, LENGTH]
+    assert 0 < prefill["busy"] < (time.monotonic() - began) * 1e6
+    assert not any(each[name] for each in figures() for name in ("running", "waiting", "stepping"))
 
 
 def test_another_prompt_is_refused_with_no_token(pair):

@@ -10,6 +10,7 @@ from kvbaton.cli.activity import activity_of
 from kvbaton.protocol import routes
 from tests import models
 from tests.engine.handover import TOLERANCE, Attempt, gap, request, tokens
+from tests.engine.figures import agrees_with_vllm, figures
 from tests.engines import Wanted, call, metrics, router, until, wait_idle
 
 pytestmark = [pytest.mark.engine(turn=4), pytest.mark.slow]
@@ -65,6 +66,17 @@ class TestUpstream:
             assert answer["kv_transfer_params"] is None
         assert all(metrics(pair[0].url)("vllm:prompt_tokens_total", engine=rank) for rank in "01")
         wait_idle(*pair)
+
+    def test_its_figures_are_vllms_own_over_all_ranks(self, pair, url):
+        before = [figures(engine) for engine in pair]
+        for seed in range(2):
+            answers(url, pair[1], request(tokens(300, seed)), sent=300)
+        wait_idle(*pair)
+        for engine, earlier in zip(pair, before, strict=True):
+            now = agrees_with_vllm(engine)
+            assert 0 < now.busy_seconds - earlier.busy_seconds < (now.uptime - earlier.uptime) * now.ranks
+            assert (now.requests > earlier.requests, now.handovers) == (True, None)
+        assert (before[0].ranks, before[0].seats) == (2, 32)
 
     def test_a_first_token_that_ends_the_answer_is_handed_over_too(self, pair, url):
         prompt = tokens(300)

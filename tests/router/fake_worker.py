@@ -7,6 +7,7 @@ real engine, a decode leg is validated at once, and then waits until prefill has
 import asyncio
 import json
 import threading
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from aiohttp import web
 from kvbaton.protocol import prefixes, routes
 from kvbaton.protocol.descriptor import PROTOCOL_VERSION, Compatibility, Descriptor
 from kvbaton.protocol.routes import DESCRIPTOR_PATH, EXPORTS_PATH, SECRET_HEADER, TRANSFERS_PATH, secret_proof
+from kvbaton.protocol.stats import EngineStats, Histogram
 from kvbaton.protocol.transfer import Receipt
 
 SECRET = b"the deployment's secret"
@@ -23,6 +25,7 @@ MODEL = "fake-model"
 WORDS = ["Grüße", " aus", " 東京", " 🙂"]
 TEXT = "".join(WORDS)
 PROMPT_TOKENS = 300
+STEP_SECONDS = 0.02  # that its figures give to each step
 ENGINE_DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
 DONE = b"data: [DONE]\n\n"
 COMPATIBILITY = Compatibility(PROTOCOL_VERSION, MODEL, "geometry", "settings", "weights")
@@ -192,14 +195,19 @@ class FakeWorker:
         self.feeds = []  # the responses that routers have opened
         self.feed_down = False
         self.renders = []  # the bodies whose prompts it was asked for
+        self.stats_asked = 0
+        self.stats_reply = None  # a coroutine function, to answer in place of `stats`
+        self.figures = {}  # fields of its `stats` that a test has set
 
     async def start(self, host="127.0.0.1", port=0):
+        self._started, self._earlier_calls = time.monotonic(), len(self.calls)
         app = web.Application(client_max_size=2**26)
         for path in POSTS:
             app.router.add_post(path, self._generate)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get(DESCRIPTOR_PATH, self._describe)
         app.router.add_get(routes.FEED_PATH, self._feed)
+        app.router.add_get(routes.STATS_PATH, self._stats)
         app.router.add_post(routes.PROMPT_PATH, self._render)
         app.router.add_route("*", TRANSFERS_PATH + "{id}", self._transfer)
         app.router.add_delete(EXPORTS_PATH + "{id}", self._discard)
@@ -274,6 +282,43 @@ class FakeWorker:
         self.polls += 1
         await self._admit(request)
         return web.Response(status=503) if self.loading else _encoded(self.descriptor)
+
+    def stats(self):
+        """As if each request since its start had been answered alone, by an engine that is now idle."""
+        own, calls = self.descriptor, self.calls[self._earlier_calls :]
+        ranks, count = len(own.endpoints), len(calls)
+        handovers = sum(call.collects or "collector" in (call.params or {}) for call in calls)
+        received = sum(call.collects for call in calls) * (PROMPT_TOKENS - 1)
+        cached = (self.cached or 0) * count if own.role == "prefill" else 0
+        generated = sum(len(WORDS[: call.body.get("max_tokens")]) for call in calls)
+        gaps = generated - count
+        fields = {
+            "boot_id": own.boot_id,
+            "ranks": ranks,
+            "seats": own.seats * ranks,
+            "cache_tokens": own.cache_tokens * ranks,
+            "running": 0,
+            "waiting": 0,
+            "cache_used": 0.0,
+            "computed_tokens": PROMPT_TOKENS * count - cached - received,
+            "cached_tokens": cached,
+            "received_tokens": received,
+            "generated_tokens": generated,
+            "busy_seconds": generated * STEP_SECONDS,
+            "steps": generated,
+            "handovers": handovers,
+            "failed_handovers": 0,
+            "wire_bytes": handovers * self.receipt.wire_bytes,
+            "token_gaps": Histogram((0.015, 0.025), (0, gaps, 0), gaps * STEP_SECONDS),
+            "requests": count,
+            "uptime": time.monotonic() - self._started,
+        }
+        return EngineStats(**fields | self.figures)
+
+    async def _stats(self, request):
+        self.stats_asked += 1
+        await self._admit(request)
+        return await self.stats_reply() if self.stats_reply else _encoded(self.stats())
 
     async def _feed(self, request):
         await self._admit(request)

@@ -95,8 +95,13 @@ def _common_routes(dispatcher: Dispatcher, draining: asyncio.Event, is_ready: Ca
         return Response()
 
     @app.get("/fleet")
-    async def workers() -> Response:
-        return _json(msgspec.json.encode({"workers": [_row(member) for member in fleet.members.values()]}))
+    async def workers(request: Request) -> Response:
+        stats = request.query_params.get("stats", "false").lower()
+        if stats not in ("true", "false", "1", "0"):
+            raise ApiError(400, "`stats` must be true or false, or left out.")
+        if stats in ("true", "1"):
+            return _json(await fleet.census.answer(dispatcher.metrics.stats))
+        return _json(msgspec.json.encode({"workers": [member.row() for member in fleet.members.values()]}))
 
     @app.post("/probe")
     async def probe_pair(request: Request) -> Response:
@@ -110,20 +115,6 @@ def _common_routes(dispatcher: Dispatcher, draining: asyncio.Event, is_ready: Ca
 
 def _json(content: bytes, status: int = 200) -> Response:
     return Response(content, status, media_type="application/json")
-
-
-def _row(member: Member) -> dict[str, object]:
-    descriptor = member.descriptor
-    return {
-        "id": member.id,
-        "role": member.role,
-        "url": member.listing.url,
-        "node": descriptor.node if descriptor else None,
-        "tensor_parallel": descriptor.tensor_parallel if descriptor else None,
-        "revision": member.listing.revision or (descriptor.revision if descriptor else None),
-        "state": member.state,
-        "inflight": member.inflight,
-    }
 
 
 def _named(fleet: Fleet, fields: body.Fields, role: Role) -> Member:

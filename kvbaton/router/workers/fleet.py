@@ -15,6 +15,7 @@ from kvbaton.router.errors import LateError, NotListeningError, WorkerError
 from kvbaton.router.policy.index import PrefixIndex
 from kvbaton.router.policy.load import Claim
 from kvbaton.router.policy.placement import Worker, place_pair
+from kvbaton.router.workers.census import Census
 from kvbaton.router.workers.feed import Feeds
 from kvbaton.router.workers.links import Links
 from kvbaton.router.workers.member import Member
@@ -43,6 +44,7 @@ class Fleet:
         self.model_name = ""  # one that is served, or the last that was
         self.links = Links()
         self.index = PrefixIndex()
+        self.census = Census(lambda: self.members.values(), upstream)
         self._feeds = Feeds(self.index, secret)
         self._upstream = upstream
         upstream.on_break = self.doubt
@@ -175,7 +177,7 @@ class Fleet:
     @asynccontextmanager
     async def polling(self) -> AsyncIterator[None]:
         """Members may be enrolled within this block, and their polls end with it."""
-        async with self._feeds:
+        async with self._feeds, self.census:
             watch = asyncio.create_task(self._watch())
             try:
                 yield

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from kvbaton.protocol.descriptor import Descriptor, Role
 from kvbaton.protocol.prefixes import UNKNOWN, Prompt
@@ -73,6 +73,20 @@ class Member:
     def why_not_ready(self) -> str:
         hold = self.hold
         return _HOLDS[hold] if hold and hold == self.state else self.problem
+
+    def row(self) -> dict[str, Any]:
+        """As `/fleet` shows it."""
+        descriptor = self.descriptor
+        return {
+            "id": self.id,
+            "role": self.role,
+            "url": self.listing.url,
+            "node": descriptor.node if descriptor else None,
+            "tensor_parallel": descriptor.tensor_parallel if descriptor else None,
+            "revision": self.listing.revision or (descriptor.revision if descriptor else None),
+            "state": self.state,
+            "inflight": self.inflight,
+        }
 
     def answered(self, descriptor: Descriptor) -> None:
         if self.descriptor and self.descriptor.boot_id != descriptor.boot_id:
