@@ -1,0 +1,1 @@
+"""`kvbaton top`: its figures (`rates`), their layout (`view`), and the socket and terminal (`watch`)."""
