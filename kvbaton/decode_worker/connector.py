@@ -135,6 +135,7 @@ class DecodeConnector(Connector):
         self._invalid.setdefault(request_id, Refusal(transfer, "this decode worker cannot prefill"))
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
         request_id = request.request_id
         unasked = not num_external_tokens and request_id not in self._admitted  # as it needs no load
         if unasked and self._room and not self._room.closed:
@@ -165,6 +166,7 @@ class DecodeConnector(Connector):
         return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
 
     def build_connector_meta(self, scheduler_output: Any) -> DecodeStep:
+        self._begin_step(scheduler_output)
         step, self._step, self._room = self._step, DecodeStep(), None
         most = max(scheduler_output.num_scheduled_tokens.values(), default=0)
         has_prompt = most > self._grant.tail + self._vllm_config.num_speculative_tokens

@@ -100,7 +100,7 @@ class Routes(ABC):
         if (method, scope["path"]) == ("GET", routes.STATS_PATH):
             if (figures := await self.stats(state)) is None:
                 return JSONResponse({"error": "--disable-log-stats leaves this worker no figures"}, 404)
-            return _json(msgspec.structs.replace(figures, uptime=time.monotonic() - self._started))
+            return _json(stats.completed(figures, state.vllm_config, time.monotonic() - self._started))
         if (method, scope["path"]) == ("POST", routes.PROMPT_PATH):
             return await self._prompt(state, Request(scope, receive))
         if method == "DELETE" and scope["path"].startswith(routes.EXPORTS_PATH):

@@ -3,7 +3,9 @@
 import math
 from collections import Counter, defaultdict
 from itertools import pairwise
+from typing import Any
 
+import msgspec
 from prometheus_client import CollectorRegistry
 
 from kvbaton.engine.steps import GAP_BOUNDS, MILLION
@@ -16,6 +18,18 @@ _PROMPTS = "vllm:prompt_tokens_by_source_total"
 _STEPS, _REQUESTS = "vllm:iteration_tokens_total_count", "vllm:time_to_first_token_seconds_count"
 _GAPS, _GAPS_TOTAL = "vllm:inter_token_latency_seconds_bucket", "vllm:inter_token_latency_seconds_sum"
 _SERIES = (_RUNNING, _WAITING, _USAGE, _GENERATED, _PROMPTS, _STEPS, _REQUESTS, _GAPS, _GAPS_TOTAL)
+
+
+def completed(figures: EngineStats, config: Any, uptime: float) -> EngineStats:
+    """With what the HTTP server knows by itself, under either connector."""
+    device = config.device_config.device_type
+    return msgspec.structs.replace(
+        figures,
+        uptime=uptime,
+        pipeline_parallel=config.parallel_config.pipeline_parallel_size,
+        step_tokens=config.scheduler_config.max_num_batched_tokens,
+        accelerator="ascend" if device == "npu" else device,
+    )
 
 
 def of_reports(own: Descriptor, figures: Counter[str]) -> EngineStats:

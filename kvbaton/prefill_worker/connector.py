@@ -99,10 +99,8 @@ class PrefillConnector(Connector):
         with self._leases.locked() as leases:
             return (0 if leases.may_start(transfer, self._kv_cache_config.num_blocks) else None), False
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        pass
-
     def build_connector_meta(self, scheduler_output: Any) -> PrefillStep:
+        self._begin_step(scheduler_output)
         step = PrefillStep()
         with self._leases.locked() as leases:
             # The step that reuses a preempted request's blocks has not begun, so this is in time.

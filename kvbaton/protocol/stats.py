@@ -87,6 +87,9 @@ class EngineStats(msgspec.Struct, frozen=True):
     requests: int = 0  # that it has begun to compute
     uptime: float = 0.0  # seconds, by which two answers are apart
     step_seconds: float = 0.0  # so far, in the steps that are under way
+    pipeline_parallel: int = 1
+    step_tokens: int = 0  # the most that one rank computes in a step
+    accelerator: str = ""  # in the spec's words
 
 
 class RouterStats(msgspec.Struct, frozen=True):

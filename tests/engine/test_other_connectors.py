@@ -9,8 +9,8 @@ import pytest
 from kvbaton.cli.activity import activity_of
 from kvbaton.protocol import routes
 from tests import models
-from tests.engine.handover import TOLERANCE, Attempt, gap, request, tokens
 from tests.engine.figures import agrees_with_vllm, figures
+from tests.engine.handover import TOLERANCE, Attempt, gap, request, tokens
 from tests.engines import Wanted, call, metrics, router, until, wait_idle
 
 pytestmark = [pytest.mark.engine(turn=4), pytest.mark.slow]

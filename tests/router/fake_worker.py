@@ -311,6 +311,8 @@ class FakeWorker:
             "wire_bytes": handovers * self.receipt.wire_bytes,
             "token_gaps": Histogram((0.015, 0.025), (0, gaps, 0), gaps * STEP_SECONDS),
             "requests": count,
+            "step_tokens": 200,
+            "accelerator": "cpu",
             "uptime": time.monotonic() - self._started,
         }
         return EngineStats(**fields | self.figures)

@@ -44,7 +44,15 @@ def test_they_grow_as_vllms_metrics_do_and_as_a_fake_workers_figures(pair, rig, 
         assert growth(ours(now), ours(then)) == growth(vllms(engine), its) == ours(faked)
         for name in (*COUNTS, "requests", "steps", "handovers", "failed_handovers"):
             assert getattr(now, name) - getattr(then, name) == getattr(faked, name), name
-        for name in ("ranks", "running", "waiting", "cache_used", "step_seconds"):
+        for name in (
+            "ranks",
+            "running",
+            "waiting",
+            "cache_used",
+            "step_seconds",
+            "step_tokens",
+            "accelerator",
+        ):
             assert getattr(now, name) == getattr(faked, name), name
         assert now.wire_bytes > then.wire_bytes
         gaps = now.token_gaps.since(then.token_gaps).total

@@ -72,7 +72,7 @@ async def _watch(
 
 
 class _Terminal:
-    """The alternate screen and the keyboard. Both are given back at the end, and for as long as Ctrl-Z lasts."""
+    """The alternate screen and the keyboard. Both are given back at the end, and during a Ctrl-Z."""
 
     def __init__(self, console: Console, end: Callable[[], object]) -> None:
         self._live = Live(console=console, screen=True, auto_refresh=False)
