@@ -77,3 +77,17 @@ def test_a_request_that_waits_for_prefill_is_not_work_and_held_blocks_are_cache_
 
 def test_they_need_the_secret(pair):
     assert engines.call(pair[0].url + STATS_PATH)[0] == 403
+
+
+@pytest.mark.slow
+@pytest.mark.engine(turn=4)
+def test_they_cover_every_data_parallel_rank_and_need_none_of_vllms_statistics(pool):
+    wanted = engines.Wanted("decode", args=("--disable-log-stats",), fields='{"dataParallel": 2}')
+    (engine,) = pool.get(wanted)
+    for rank in "01":
+        headers = {"x-data-parallel-rank": rank}
+        assert engines.call(f"{engine.url}/v1/completions", request(tokens(50)), headers=headers)[0] == 200
+    found = figures(engine)
+    assert (found.ranks, found.requests, found.steps, ours(found)) == (2, 2, 6, [100, 0, 0, 6, 4])
+    assert found.busy_seconds > 0
+    pool.stop(wanted)
