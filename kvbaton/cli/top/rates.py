@@ -4,7 +4,8 @@ Each process is timed by its own clock, so an answer that comes late bends no ra
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Generic, NamedTuple, Self, TypeVar, get_args
+from dataclasses import dataclass
+from typing import Generic, TypeVar, get_args
 
 from msgspec import Struct
 
@@ -68,7 +69,8 @@ class Report(Struct, frozen=True):
     workers: list[Worker]
 
 
-class Span(NamedTuple, Generic[S]):
+@dataclass(frozen=True)
+class Span(Generic[S]):
     """The last two readings of one process. They are the same until there has been a second."""
 
     then: S
@@ -78,11 +80,11 @@ class Span(NamedTuple, Generic[S]):
     def seconds(self) -> float:
         return self.now.uptime - self.then.uptime
 
-    def to(self, reading: S) -> Self:
+    def to(self, reading: S) -> "Span[S]":
         if reading.boot_id != self.now.boot_id:
-            return type(self)(reading, reading)
+            return Span(reading, reading)
         # A router gives the same answer for a while, and another router may give an older one.
-        return type(self)(self.now, reading) if reading.uptime > self.now.uptime else self
+        return Span(self.now, reading) if reading.uptime > self.now.uptime else self
 
 
 class History:
@@ -138,7 +140,7 @@ class History:
 
 
 def _router(span: Span[RouterStats]) -> Router:
-    then, now = span
+    then, now = span.then, span.now
     if not span.seconds:
         return Router(now.queued, None, None)
     ended = {

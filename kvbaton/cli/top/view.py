@@ -182,7 +182,8 @@ def _narrowed(rows: list[list[str | Text]], width: int) -> tuple[list[str], list
             while cell_len(name) > longest - 2:
                 name = name[1:]
             row[0] = ".." + name
-    kept, used = [], -_GAP
+    kept: list[int] = []
+    used = -_GAP
     for index in sorted(range(len(_HEADERS)), key=_NEEDS.__getitem__):
         cells = (_HEADERS[index].removeprefix(">"), *(str(row[index]) for row in rows))
         used += _GAP + max(map(cell_len, cells))
