@@ -86,9 +86,10 @@ def of_registry(own: Descriptor, registry: CollectorRegistry, busy_seconds: floa
         generated_tokens=int(totals[_GENERATED]),
         busy_seconds=busy_seconds,
         steps=int(totals[_STEPS]),
-        handovers=None,
-        failed_handovers=None,
-        wire_bytes=None,
+        handovers=0,
+        failed_handovers=0,
+        wire_bytes=0,
         token_gaps=Histogram(tuple(bounds), gaps, totals[_GAPS_TOTAL]),
         requests=int(totals[_REQUESTS]),
+        upstream=True,
     )

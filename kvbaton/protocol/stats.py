@@ -80,13 +80,14 @@ class EngineStats(msgspec.Struct, frozen=True):
     # engine's own connector shows us no steps, so there it is the time with a request open: a little more.
     busy_seconds: float
     steps: int  # of those
-    handovers: int | None  # that ended well. The engine's own connector counts none of these three.
-    failed_handovers: int | None
-    wire_bytes: int | None
+    handovers: int  # that ended well
+    failed_handovers: int
+    wire_bytes: int
     token_gaps: Histogram  # between the steps that gave one answer its tokens
     requests: int = 0  # that it has begun to compute
     uptime: float = 0.0  # seconds, by which two answers are apart
     step_seconds: float = 0.0  # so far, in the steps that are under way
+    upstream: bool = False  # it runs the engine's own connector, which counts no hand-overs or bytes
     pipeline_parallel: int = 1
     step_tokens: int = 0  # the most that one rank computes in a step
     accelerator: str = ""  # in the spec's words

@@ -126,7 +126,7 @@ def test_routers_that_answer_in_turn_are_each_compared_with_themselves():
 
 
 def test_what_a_connector_does_not_count_is_unknown_and_not_zero():
-    report = after(*([row("decode-0", engine(at, handovers=None))] for at in (1, 3)))
+    report = after(*([row("decode-0", engine(at, upstream=True))] for at in (1, 3)))
     assert report.totals["decode"].figures.handovers_per_second is None
 
 

@@ -75,7 +75,7 @@ class TestUpstream:
         for engine, earlier in zip(pair, before, strict=True):
             now = agrees_with_vllm(engine)
             assert 0 < now.busy_seconds - earlier.busy_seconds < (now.uptime - earlier.uptime) * now.ranks
-            assert (now.requests > earlier.requests, now.handovers) == (True, None)
+            assert (now.requests > earlier.requests, now.upstream) == (True, True)
         assert (before[0].ranks, before[0].seats) == (2, 32)
 
     def test_a_first_token_that_ends_the_answer_is_handed_over_too(self, pair, url):

@@ -3,7 +3,7 @@
 Each process is timed by its own clock, so an answer that comes late bends no rate. None is "not known".
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar, get_args
 
@@ -109,10 +109,12 @@ class History:
     def _figures(self, rows: Sequence[WorkerRow]) -> Figures:
         spans = [self._workers[row.id] for row in rows if row.stats]
         latest, timed = [span.now for span in spans], [span for span in spans if span.seconds]
+        ours = [span for span in timed if not span.now.upstream]
 
-        def rate(count: Callable[[EngineStats], float | None]) -> float | None:
-            ends = ((count(span.then), count(span.now), span.seconds) for span in timed)
-            return _sum((b - a) / seconds for a, b, seconds in ends if a is not None and b is not None)
+        def rate(
+            count: Callable[[EngineStats], float], over: Sequence[Span[EngineStats]] = timed
+        ) -> float | None:
+            return sum((count(span.now) - count(span.then)) / span.seconds for span in over) if over else None
 
         prompts = rate(lambda each: each.cached_tokens + each.computed_tokens + each.received_tokens)
         # Where a cache's size is not known, each rank's counts the same.
@@ -132,9 +134,9 @@ class History:
             requests_per_second=rate(lambda each: each.requests),
             computed_tokens_per_second=rate(lambda each: each.computed_tokens),
             generated_tokens_per_second=rate(lambda each: each.generated_tokens),
-            handovers_per_second=rate(lambda each: each.handovers),
-            failed_handovers_per_second=rate(lambda each: each.failed_handovers),
-            wire_bytes_per_second=rate(lambda each: each.wire_bytes),
+            handovers_per_second=rate(lambda each: each.handovers, ours),
+            failed_handovers_per_second=rate(lambda each: each.failed_handovers, ours),
+            wire_bytes_per_second=rate(lambda each: each.wire_bytes, ours),
             token_gap_seconds=_latency(sum(gaps, Histogram())),
         )
 
@@ -147,11 +149,6 @@ def _router(span: Span[RouterStats]) -> Router:
         name: (count - then.requests.get(name, 0)) / span.seconds for name, count in now.requests.items()
     }
     return Router(now.queued, ended, _latency(now.first_tokens.since(then.first_tokens)))
-
-
-def _sum(values: Iterable[float]) -> float | None:
-    known = list(values)
-    return sum(known) if known else None
 
 
 def _share(part: float | None, whole: float | None) -> float | None:
