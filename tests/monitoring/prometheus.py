@@ -1,0 +1,67 @@
+"""A real Prometheus, and the queries that the chart ships. `make test-monitoring` fetches its programs."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import httpx
+import yaml
+
+from tests.cli.commands import eventually
+
+ROOT = Path(__file__).parents[2]
+ALERTS = ROOT / "charts/kvbaton/files/alerts.yaml"
+DASHBOARD = json.loads((ROOT / "charts/kvbaton/files/dashboard.json").read_text())
+MANUAL = (ROOT / "docs/monitoring.md").read_text()
+RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
+
+
+def program(name):
+    found = shutil.which(name, path=f"{ROOT}/.venv/prometheus:{os.environ['PATH']}")
+    assert found, f"{name} is missing: run `make test-monitoring`, which fetches it"
+    return found
+
+
+def promtool(*args):
+    done = subprocess.run([program("promtool"), *args], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def without_threshold(expression):
+    return re.fullmatch(r"(.*\)) (==|>) [\d.]+", expression, re.DOTALL)[1]
+
+
+@contextlib.contextmanager
+def running(config, folder):
+    """Yields a function that calls its API."""
+    (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+    promtool("check", "config", folder / "prometheus.yaml")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def ask(path, **params):
+        answer = httpx.get(f"http://{address}/api/v1/{path}", params=params, timeout=60, trust_env=False)
+        assert answer.status_code == 200, answer.text
+        return answer.json()["data"]
+
+    def is_up():
+        assert process.poll() is None, (folder / "prometheus.log").read_text()
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"http://{address}/-/ready", trust_env=False).is_success
+
+    argv = [program("prometheus"), "--config.file=prometheus.yaml", f"--web.listen-address={address}"]
+    with (
+        (folder / "prometheus.log").open("w") as log,
+        subprocess.Popen(argv, cwd=folder, stderr=log) as process,
+    ):
+        try:
+            eventually(is_up)
+            yield ask
+        finally:
+            process.kill()
