@@ -7,6 +7,7 @@ import re
 import shutil
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import httpx
@@ -35,6 +36,22 @@ def promtool(*args):
 
 def without_threshold(expression):
     return re.fullmatch(r"(.*\)) (==|>) [\d.]+", expression, re.DOTALL)[1]
+
+
+def configured(urls):
+    """The manual's configuration, with this fleet's addresses."""
+    config = yaml.safe_load(re.search(r"```yaml\n(rule_files:.*?)```", MANUAL, re.DOTALL)[1])
+    for group in config["scrape_configs"][0]["static_configs"]:
+        group["targets"] = [urls[group["labels"]["component"]].removeprefix("http://")]
+    assert [ROOT / name for name in config["rule_files"]] == [ALERTS]
+    pace = {"scrape_interval": "2s", "evaluation_interval": "1s"}
+    return config | {"rule_files": [str(ALERTS)], "global": pace}
+
+
+def scrape(ask):
+    """Waits until all three targets have answered a scrape that began after now."""
+    query = f"timestamp(up) > {time.time()} and up == 1"
+    eventually(lambda: len(ask("query", query=query)["result"]) == 3)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,69 @@
+"""One fleet for all: `kvbaton serve` on real engines that log JSON, scraped by a real Prometheus."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests import engines
+from tests.cli.commands import Command
+from tests.monitoring import prometheus
+
+PRIVATE = "confidential"  # in the key and in every prompt
+KEY = {"x-api-key": f"{PRIVATE}-key"}
+
+
+@dataclass(frozen=True)
+class Fleet:
+    serve: Command
+    urls: dict[str, str]  # of the router, prefill and decode
+    folder: Path
+    private: str = PRIVATE
+
+    def post(self, path, body, headers):
+        body = {"model": engines.MODEL} | body
+        answer = httpx.post(f"{self.urls['router']}/v1/{path}", json=body, headers=KEY | headers, timeout=120)
+        assert answer.status_code == 200, answer.text
+        return answer
+
+    def converse(self, name):
+        """One stream of each API. Returns their ids."""
+        words = f"{name} {PRIVATE} " * 20
+        bodies = {
+            "completions": {"prompt": words, "max_tokens": 8, "ignore_eos": True},
+            "chat/completions": {"messages": [{"role": "user", "content": words}], "max_tokens": 8},
+            "responses": {"input": words, "max_output_tokens": 8},
+        }
+        ids = [f"{name}-{index}" for index in range(len(bodies))]
+        for request_id, (path, body) in zip(ids, bodies.items(), strict=True):
+            self.post(path, body | {"stream": True}, {"x-request-id": request_id})
+        return ids
+
+
+@pytest.fixture(scope="session")
+def fleet(tiny):
+    # Not under tmp_path, which is too long for the paths of vLLM's Unix sockets.
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ("--port", 0, "--log-format", "json", "--api-key", KEY["x-api-key"])
+        words = ("serve", tiny("six-heads"), *flags, "--", *engines.SMALL, "--enable-log-requests")
+        serve = Command(words, Path(folder), {})
+        try:
+            url = serve.expect(r'"curl (http://\S+)/v1/', seconds=400)[1]
+            workers = httpx.get(f"{url}/fleet", headers=KEY).json()["workers"]
+            yield Fleet(
+                serve, {"router": url} | {each["role"]: each["url"] for each in workers}, Path(folder)
+            )
+        finally:
+            serve.close()
+
+
+@pytest.fixture(scope="session")
+def ask(fleet, tmp_path_factory):
+    """Calls the API of a Prometheus that has scraped the fleet before and after some traffic."""
+    with prometheus.running(prometheus.configured(fleet.urls), tmp_path_factory.mktemp("prometheus")) as ask:
+        prometheus.scrape(ask)
+        fleet.converse("measured")
+        prometheus.scrape(ask)
+        yield ask
