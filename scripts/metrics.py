@@ -16,9 +16,9 @@ from kvbaton.router.metrics import Metrics
 _PAGE = """\
 # Metrics
 
-The router and each worker serve Prometheus text at `/metrics`, with no key. The router's `/fleet` has the workers' URLs.
-Every metric has the label `model_name`, as vLLM's do, and starts from zero. No label takes its value from a request.
-[Monitoring](monitoring.md) has the PodMonitor, the dashboard and the alerts.
+The router and each worker serve Prometheus text at `/metrics`, with no key. The router's `/fleet` has the
+workers' URLs. Every metric has the label `model_name`, as vLLM's do, and starts from zero. No label takes its
+value from a request. [Monitoring](monitoring.md) has the PodMonitor, the dashboard and the alerts.
 
 ## The router
 
@@ -29,7 +29,8 @@ While workers serve several models, `model_name` is the older one's, until its l
 
 ## Workers
 
-Most also have the label `role`. Figures cover all of an engine's ranks, and do not wait for a step as vLLM's gauges do.
+Most also have the label `role`. Figures cover all of an engine's ranks, and do not wait for a step as
+vLLM's gauges do.
 
 {workers}
 
