@@ -38,7 +38,7 @@ class Generator:
         url: str,
         *,
         timeout: float = TIMEOUT_SECONDS,
-        on_end: Callable[[], None] = lambda: None,
+        on_end: Callable[[Outcome], None] = lambda _: None,
         keep_bodies: bool = False,
     ) -> None:
         """The session must not limit its connections, or the loop would be closed."""
@@ -76,7 +76,7 @@ class Generator:
             outcome.ended = time.perf_counter()
         else:
             outcome.state = "completed"
-        self._on_end()
+        self._on_end(outcome)
 
     async def _read(self, response: aiohttp.ClientResponse, outcome: Outcome) -> None:
         reader = Reader(outcome)

@@ -11,6 +11,7 @@ import msgspec
 State = Literal["unfinished", "completed", "refused", "failed"]
 _LONGEST_LINE_BYTES = 2**22
 _LONGEST_ERROR = 300
+_MOST_TOKENS = 10**9
 
 
 @dataclass(slots=True)
@@ -120,9 +121,10 @@ class Reader:
         if event.error or event.object == "error":
             raise BadAnswerError(f"the stream broke off: {complaint(payload)}")
         if usage := event.usage:
-            outcome.prompt_tokens, outcome.completion_tokens = usage.prompt_tokens, usage.completion_tokens
+            outcome.prompt_tokens = count_of(usage.prompt_tokens)
+            outcome.completion_tokens = count_of(usage.completion_tokens)
             if details := usage.prompt_tokens_details:
-                outcome.cached_tokens = details.cached_tokens
+                outcome.cached_tokens = count_of(details.cached_tokens, least=0)
         if not event.choices or outcome.finish_reason:
             return
         choice = event.choices[0]
@@ -131,6 +133,11 @@ class Reader:
         if _has_tokens(choice) or (choice.finish_reason and not outcome.tokens):
             outcome.tokens.append(now)
         outcome.ended, outcome.finish_reason = now, choice.finish_reason or ""
+
+
+def count_of(said: object, least: int = 1) -> int | None:
+    """A server's count of tokens. What cannot be one, such as -1, is not known."""
+    return said if isinstance(said, int) and least <= said <= _MOST_TOKENS else None
 
 
 def _has_tokens(choice: _Choice) -> bool:

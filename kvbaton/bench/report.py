@@ -17,6 +17,7 @@ _LATENCIES = {
 # A timer is a little late on any machine. That matters only beside a first token that is nearly as quick.
 _LATE_MS, _LATE_SHARE = 10, 0.05
 _OTHER_LENGTH_SHARE = 0.05
+_LONGEST_NAME = 60  # of a model. Its end is kept, where paths differ
 
 
 class Offered(Struct):
@@ -72,7 +73,7 @@ def rows(report: Report) -> Iterator[list[str]]:
     def row(title: str, cell: Callable[[Summary], str]) -> list[str]:
         return [title, *map(cell, summaries)]
 
-    yield ["Model", *(each.model for each in report.servers)]
+    yield ["Model", *(each.model[-_LONGEST_NAME:] for each in report.servers)]
     yield ["Endpoint", *(each.endpoint for each in report.servers)]
     yield row("Sent", lambda of: f"{of.sent:,}")
     yield row("Completed", lambda of: f"{of.completed:,}")

@@ -15,7 +15,7 @@ import uvloop
 from kvbaton.bench import dialect, workload
 from kvbaton.bench.dialect import Dialect
 from kvbaton.bench.generator import Generator
-from kvbaton.bench.outcome import Outcome
+from kvbaton.bench.outcome import Outcome, count_of
 from kvbaton.bench.report import Offered, Report, Result, rows, warnings
 from kvbaton.bench.summary import summarize
 from kvbaton.capacity.trace import Trace
@@ -41,7 +41,7 @@ class Settings:
 
 class _Model(msgspec.Struct):
     id: str
-    max_model_len: int | None = None
+    max_model_len: object = None
 
 
 class _Models(msgspec.Struct):
@@ -72,11 +72,12 @@ async def meet(client: Client, model: str | None, *, chat: bool = False, timeout
         if error.status in (401, 403) or 300 <= error.status < 400:
             raise client.refused(error.path, error.status, b"") from None
         names = [each.id for each in listed]
-        hint = f": give --model one of {', '.join(names[:10])}" if names and name not in names else ""
+        hint = f": give --model one of {', '.join(names[:10])[:500]}" if names and name not in names else ""
         raise KvbatonError(
             f"{client.url}{error.path} does not serve a short request ({error}){hint}"
         ) from None
-    return Server(client, found, next((each.max_model_len for each in listed if each.id == name), None))
+    context = next((each.max_model_len for each in listed if each.id == name), None)
+    return Server(client, found, count_of(context, least=2))
 
 
 def compare(urls: Sequence[str], load: Trace, settings: Settings) -> int:
@@ -127,23 +128,28 @@ class _Session:
             servers = []
             for client in clients:
                 await stack.enter_async_context(client)
-                servers.append(
-                    await meet(client, settings.model, chat=settings.chat, timeout=settings.timeout)
-                )
+                with progress(f"{client.url}, one short request", None):
+                    server = await meet(client, settings.model, chat=settings.chat, timeout=settings.timeout)
+                servers.append(server)
             self._fit(settings.context or min(filter(None, (each.context for each in servers)), default=None))
             for server in servers:
-                url = server.client.url
-                with progress(
-                    f"{url}, {self.offered.span_s:,.0f} s of arrivals", self.offered.requests
-                ) as step:
-                    generator = Generator(
-                        server.client.session,
-                        url + server.dialect.path,
-                        timeout=settings.timeout,
-                        on_end=step,
-                    )
-                    self.runs.append((server, generator.outcomes))
-                    await generator.run(server.dialect.requests(self.load))
+                await self._offer(server)
+
+    async def _offer(self, server: Server) -> None:
+        url, warned = server.client.url, False
+
+        def ended(one: Outcome) -> None:
+            nonlocal warned
+            step()
+            if one.state == "failed" and not warned:  # now, since the report may be an hour away
+                warned = True
+                complain("warning", f"{url}: a request failed, and the run goes on: {one.error}")
+
+        route, timeout = url + server.dialect.path, self._settings.timeout
+        generator = Generator(server.client.session, route, timeout=timeout, on_end=ended)
+        self.runs.append((server, generator.outcomes))
+        with progress(f"{url}, {self.offered.span_s:,.0f} s of arrivals", self.offered.requests) as step:
+            await generator.run(server.dialect.requests(self.load))
 
     def _fit(self, context: int | None) -> None:
         whole = self.load

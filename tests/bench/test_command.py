@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from kvbaton.errors import KvbatonError
-from tests.bench.server import events, hang, prompt_of, token
+from tests.bench.server import DONE, event, events, hang, prompt_of, token
 
 QUICK = ("--num-prompts", 8, "--request-rate", 500, "--input-len", 40, "--output-len", 6)
 ANY_PACE = ("--goodput", "e2el:600000")
@@ -34,6 +34,7 @@ def test_servers_stand_side_by_side_and_failures_stay_in_the_count(serve, bench)
     assert (table["Sent"], table["Refused (429)"], table["Failed"]) == (["8", "8"], ["0", "2"], ["0", "1"])
     assert table["Good"] == ["8 (100.0%)", "5 (62.5%)"]
     assert f"{bad.url}: 1 failed: HTTP 500: [red] [0m\n" in ran.err
+    assert f"{bad.url}: a request failed, and the run goes on: HTTP 500" in ran.err
     assert "\x1b" not in ran.out + ran.err
     assert ran.status == 0
 
@@ -77,6 +78,15 @@ def test_a_strict_server_with_only_chat_is_asked_in_a_form_that_it_takes(serve, 
     short = "ignore_eos" in unknown
     assert (ran.results["completed"], ran.results["total_output_tokens"]) == (8, 16 if short else 48)
     assert ("8 answers ended early, since it does not take ignore_eos" in ran.err) == short
+
+
+@pytest.mark.parametrize("count", [-1, 0, 10**400], ids=["negative", "zero", "huge"])
+def test_a_count_that_cannot_be_one_is_not_known(serve, bench, count):
+    usage = event(choices=[], usage={"prompt_tokens": count, "completion_tokens": count})
+    answer = [token(), token(finish="length"), usage, DONE]
+    server = serve(lambda _: answer, models=[{"id": "m", "max_model_len": count}])
+    ran = bench(server.url, *QUICK, "--json")
+    assert (ran.results["total_input_tokens"], ran.results["total_output_tokens"]) == (8 * 40, 8 * 2)
 
 
 def test_a_server_that_completes_nothing_is_reported_and_fails_the_command(serve, bench, tmp_path):
@@ -137,6 +147,7 @@ def test_a_server_that_cannot_be_used_is_named_before_any_gets_load(serve, bench
         ("--trace absent", "Cannot read the trace absent"),
         ("--shrink 4", "--shrink is for a trace"),
         ("--input-len 8 --prefix-len 9", "is part of each prompt"),
+        ("--model a\udcff", "printable"),
         ("--goodput 500", "--goodput has '500'"),
         ("--goodput ttft:0", "--goodput has 'ttft:0'"),
         ("--goodput ttft:1 ttft:2", "ttft twice"),

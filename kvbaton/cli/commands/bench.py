@@ -110,6 +110,8 @@ def bench(
     for flag, value in {**replayed, "--timeout": timeout}.items():
         if value is not None and not 0.001 <= value <= 1e6:
             raise KvbatonError(f"{flag} is {value:g}: give a number from 0.001 to 1000000")
+    if model and not model.isprintable():
+        raise KvbatonError(f"--model is {model!r}: give a name in printable characters")
     if (prefix_len or 0) > (input_len or _INPUT_LEN):
         raise KvbatonError(f"--prefix-len {prefix_len} is part of each prompt: give as large an --input-len")
 
