@@ -32,6 +32,7 @@ class _Claim:
     asked: float
     heard: float
     answer: Grant | Refusal | None = None
+    granted: float | None = None
     silent: bool = False
     loading: bool = False
     over: bool = False  # refused or committed, so there is no lease to renew
@@ -66,6 +67,10 @@ class Claims(Machine):
         claim = self._claims[transfer]
         return None if claim.silent and not claim.over else claim.answer
 
+    def granted(self, transfer: str) -> float | None:
+        """When prefill said that it had scheduled the request."""
+        return self._claims[transfer].granted
+
     def load(self, transfer: str) -> Grant | Refusal:
         """The ranks take over. A later refusal reaches them through `take_cancelled`."""
         claim = self._claims[transfer]
@@ -99,7 +104,7 @@ class Claims(Machine):
         claim.heard, claim.silent = now, False
         match message:
             case Grant() if claim.answer is None:
-                claim.answer, self.news = message, True
+                claim.answer, claim.granted, self.news = message, now, True
             case Refusal():
                 self._refuse(claim, message.reason)
             case Committed() if claim.loading:

@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorTransferResults
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorMetadata,
+    KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
+)
 from vllm.v1.request import RequestStatus
 
 from kvbaton.decode_worker.claims import Claims, Outcome
@@ -15,7 +19,8 @@ from kvbaton.decode_worker.load import Load
 from kvbaton.decode_worker.rank import DecodeRank
 from kvbaton.decode_worker.room import Demand, Room
 from kvbaton.decode_worker.stalls import Stalls
-from kvbaton.engine import tables
+from kvbaton.decode_worker.timeline import Timeline, Work
+from kvbaton.engine import metrics, tables
 from kvbaton.engine.connector import Connector, RankHandshake
 from kvbaton.engine.identity import prompt_of
 from kvbaton.engine.versions import heed_connector
@@ -35,6 +40,16 @@ class DecodeStep(KVConnectorMetadata):  # type: ignore[misc]
     loads: list[Load] = field(default_factory=list)
     refused: dict[str, Refusal] = field(default_factory=dict)  # by request id: to be reported as failed loads
     cancelled: list[Refusal] = field(default_factory=list)
+
+
+@dataclass
+class DecodeWork(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    """From a rank to the scheduler, with the loads that it reports."""
+
+    ended: list[tuple[str, Work]]  # by request id
+
+    def aggregate(self, other: "DecodeWork") -> "DecodeWork":
+        return DecodeWork(self.ended + other.ended)
 
 
 def _demand(request: Any, held: int) -> Demand:
@@ -58,6 +73,7 @@ class DecodeConnector(Connector):
         self._admitted: dict[str, Any] = {}  # the requests that have been given blocks, until they finish
         self._room: Room | None = None  # of the step that is being scheduled
         self._stalls = Stalls()
+        self._timelines: dict[str, Timeline] = {}  # until the ranks have reported too
 
     def on_new_request(self, request: Any) -> None:
         """The claim opens here, since a full scheduler never asks about its waiting requests."""
@@ -72,9 +88,10 @@ class DecodeConnector(Connector):
         except msgspec.ValidationError as error:
             self._invalid[request.request_id] = Refusal("", f"bad kv_transfer_params: {error}")
             return
-        prompt = prompt_of(request)
+        prompt, now = prompt_of(request), time.monotonic()
         with self._claims.locked() as claims:
-            if claims.open(params, prompt, time.monotonic()):
+            if claims.open(params, prompt, now):
+                self._timelines[request.request_id] = Timeline(params, request.trace_headers, now)
                 self._open[request.request_id] = params
                 self._stalls.open(request.request_id)
             else:
@@ -149,10 +166,12 @@ class DecodeConnector(Connector):
             params, start = self._open[request_id], self._cached_tokens[request_id]
             with self._claims.locked() as claims:
                 answer, boot = claims.load(params.transfer_id), claims.descriptor.boot_id
+            timeline = self._timelines[request_id]
+            timeline.loaded = time.monotonic()
             if isinstance(answer, Refusal):
                 self._step.refused[request_id] = answer
                 return
-            stop = start + num_external_tokens
+            timeline.tokens, stop = num_external_tokens, start + num_external_tokens
             tables.keep_from_prefix_cache(self._kv_cache_manager, self._groups, request_id, start, stop)
             own = tables.tables_of(self._groups, blocks.get_block_ids(), stop)
             computed = stop if self._is_recurrent else request.num_prompt_tokens
@@ -176,9 +195,14 @@ class DecodeConnector(Connector):
         return step
 
     def update_connector_output(self, connector_output: Any) -> None:
+        if meta := connector_output.kv_connector_worker_meta:
+            for request_id, work in meta.ended:
+                if timeline := self._timelines.get(request_id):
+                    timeline.add(work)
         # A failed load has been closed already: vLLM finishes its request before it calls this.
         for request_id in connector_output.finished_recving or ():
             self._close(request_id, "done")
+            self._record(request_id)
 
     def _finish(self, request: Any) -> bool:
         """vLLM itself keeps the blocks of a request that is loading, until every rank has reported it."""
@@ -193,14 +217,32 @@ class DecodeConnector(Connector):
         stall = self._stalls.close(request_id, loaded.num_prompt_tokens - cached if loaded else 0)
         with self._claims.locked() as claims:
             if params := self._open.pop(request_id, None):
+                timeline = self._timelines[request_id]
+                timeline.outcome, timeline.granted = outcome, claims.granted(params.transfer_id)
                 claims.close(params.transfer_id, outcome, stall)
             elif self._invalid.pop(request_id, None):
                 claims.count(outcome)
+        if params and timeline.loaded is None:
+            self._record(request_id)
+
+    def _record(self, request_id: str) -> None:
+        if (timeline := self._timelines.pop(request_id, None)) is None:
+            return
+        now = time.monotonic()
+        if timeline.outcome == "done":
+            figures = metrics.of_handover(now - timeline.claimed, timeline.phases(now))
+            with self._claims.locked() as claims:
+                claims.counts.update(figures)
+        if timeline.trace_headers and self._vllm_config.observability_config.otlp_traces_endpoint:
+            from kvbaton.decode_worker.tracing import record_span  # vLLM runs without OpenTelemetry too
+
+            record_span(timeline, now)
 
     # Each rank's half.
 
     def _make_rank(self, cache: Cache, host: str, transport: str, slots: Slots, timing: Timing) -> DecodeRank:
         self._rank = DecodeRank(cache, host, transport, slots, timing)
+        self._work: list[tuple[str, Work]] = []
         return self._rank
 
     def bind_connector_metadata(self, connector_metadata: DecodeStep) -> None:
@@ -224,7 +266,12 @@ class DecodeConnector(Connector):
         while not self._rank.endings.empty():
             ending = self._rank.endings.get()
             results.finished_recving.add(ending.request_id)
+            self._work.append((ending.request_id, ending.work))
             if ending.failure:
                 results.failed_recving.add(ending.request_id)
                 logger.warning("The hand-over of %r did not complete: %r", ending.request_id, ending.failure)
         return results
+
+    def build_connector_worker_meta(self) -> DecodeWork | None:
+        work, self._work = self._work, []
+        return DecodeWork(work) if work else None

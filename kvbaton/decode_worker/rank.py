@@ -105,8 +105,11 @@ class DecodeRank(Rank[Receiver]):
     def _finish(self, read: Read, succeeded: bool) -> None:
         with self.locked() as receiver:
             wanted = receiver.landed(read, succeeded, time.monotonic())
+        seconds = 0.0
         if wanted:
             self.flush()
+            began = time.monotonic()
             self.cache.unpack(read.runs, read.transfer.load.tables, self.buffer.slots[read.slot])
+            seconds = time.monotonic() - began
         with self.locked() as receiver:
-            receiver.free(read)
+            receiver.free(read, seconds)

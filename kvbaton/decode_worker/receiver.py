@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvbaton.decode_worker.load import Load, unfilled
+from kvbaton.decode_worker.timeline import Work
 from kvbaton.kernels.wire import Run, Scales
 from kvbaton.kv_transfer import codec
 from kvbaton.kv_transfer.buffer import Slots
@@ -52,11 +53,14 @@ class _Transfer:
     sources: dict[Peer, _Source]
     started: float  # or when prefill last said that it was still computing
     active: float
+    fetched: float
+    unpacked: float  # when its latest frame had landed, and then been unpacked
     committing: bool = False
     wire_bytes: int = 0
     raw_bytes: int = 0
     reads: int = 0  # in flight
     wire_seconds: float = 0.0
+    unpack_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Ending:
     failure: str | None
     zeros: list[Run]
     tables: Tables
+    work: Work
 
 
 class Receiver(Machine):
@@ -112,7 +117,7 @@ class Receiver(Machine):
         )
         stages = [min(end, shared) for end in load.grant.stages or (shared,)]
         sources: dict[Peer, _Source] = {}
-        transfer = self._transfers[params.transfer_id] = _Transfer(load, wanted, sources, now, now)
+        transfer = self._transfers[params.transfer_id] = _Transfer(load, wanted, sources, now, now, now, now)
         if wanted.scales and wanted.codec == "none":
             self._end(transfer, "decode's cache is int8, so codec none cannot fill it bit for bit: use c8")
             return
@@ -131,7 +136,7 @@ class Receiver(Machine):
 
     def refuse(self, request_id: str, refusal: Refusal) -> None:
         """End a load that was refused before it began."""
-        self._ended.append(Ending(request_id, refusal.reason, [], ()))
+        self._ended.append(Ending(request_id, refusal.reason, [], (), Work()))
         self._receipts.record(refusal.transfer, Receipt(refusal.reason))
 
     def next_read(self, now: float) -> Read | None:
@@ -158,6 +163,7 @@ class Receiver(Machine):
         """The read has reached a final status. True if its bytes are to be unpacked."""
         transfer = read.transfer
         transfer.reads -= 1
+        transfer.unpacked = now
         if not transfer.reads:
             transfer.wire_seconds += now
         if not self.is_open(transfer):
@@ -173,8 +179,8 @@ class Receiver(Machine):
                 other.active = now
         return True
 
-    def free(self, read: Read) -> None:
-        """Return the slot of a read that has landed and, if it was to be, has been unpacked."""
+    def free(self, read: Read, seconds: float = 0.0) -> None:
+        """Return the slot of a read that has landed and, if it was to be, been unpacked in `seconds`."""
         self._free.append(read.slot)
         transfer, pieces = read.transfer, read.frame.pieces
         self._held -= Counter([transfer.load.params.boot_id])
@@ -182,6 +188,8 @@ class Receiver(Machine):
             raw = sum(_rows((piece,)) * self._shard.planes[piece.plane].row_bytes for piece in pieces)
             transfer.wire_bytes += read.size
             transfer.raw_bytes += raw
+            transfer.unpack_seconds += seconds
+            transfer.unpacked += seconds
             self.counts.update(transfer_bytes=read.size, transfer_raw_bytes=raw)
             transfer.sources[read.peer].missing -= _rows(pieces)
             self._commit_if_whole(transfer)
@@ -250,8 +258,6 @@ class Receiver(Machine):
         if failure:
             for peer in (*transfer.sources, load.params.endpoint):
                 self.send(peer, Release(name, failure))
-        zeros = unfilled(self._shard, self._block_sizes, load, failed=bool(failure))
-        self._ended.append(Ending(load.request_id, failure, zeros, load.tables))
         seals = [source.sealed for source in transfer.sources.values() if source.sealed]
         receipt = Receipt(
             failure,
@@ -262,6 +268,16 @@ class Receiver(Machine):
             sum(seal.signal_energy for seal in seals),
         )
         self._receipts.record(name, receipt)
+        work = Work(
+            receipt.wire_bytes,
+            receipt.raw_bytes,
+            frames=transfer.unpacked - transfer.fetched,
+            pack=max((seal.pack_seconds for seal in seals), default=0.0),
+            wire=receipt.wire_seconds,
+            unpack=transfer.unpack_seconds,
+        )
+        zeros = unfilled(self._shard, self._block_sizes, load, failed=bool(failure))
+        self._ended.append(Ending(load.request_id, failure, zeros, load.tables, work))
 
 
 def _rows(pieces: tuple[Piece, ...]) -> int:

@@ -49,6 +49,9 @@ async def create_response(
             _keep_stateless(handler, request)
         if leg is None:
             return await original(request, raw_request)
+        # vLLM's other routes name a request by this header, so that its lines can be found.
+        if "request_id" not in request.model_fields_set and (name := raw_request.headers.get("x-request-id")):
+            request.request_id = f"resp_{name}"
         answer = await _answer(leg, handler, original(request, raw_request), write)
         return _Written(answer) if isinstance(answer, AsyncGenerator) else answer
     finally:

@@ -50,6 +50,7 @@ class PrefillRank(Rank[Sender]):
         runs, wire = pack.cut.runs, self.buffer.slots[pack.slot]
         cache, energies = self.cache, (0.0, 0.0)
         finite = cache.pack(runs, pack.tables, wire, pack.scales)
+        seconds = time.monotonic() - now
         if finite and pack.fetch.measure:
             for some, blocks in cache.by_table(runs, pack.tables):
                 error, signal = squared_error(cache.pages, some, blocks, wire, pack.scales)
@@ -57,7 +58,7 @@ class PrefillRank(Rank[Sender]):
         with self.locked() as sender:
             sender.counts["clipped_values"] = cache.kernels.clipped
             if finite:
-                sender.announce(pack, self.transport.segment, wire.data_ptr(), energies)
+                sender.announce(pack, self.transport.segment, wire.data_ptr(), energies, seconds)
             else:
                 sender.fail(pack.fetch.transfer, "prefill's KV holds a value that is not finite")
         return 0.0

@@ -67,6 +67,7 @@ class _Stream:
     unread: dict[int, tuple[int, float]] = field(default_factory=dict)  # (slot, when packed) by frame index
     error_energy: float = 0.0
     signal_energy: float = 0.0
+    pack_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -143,11 +144,15 @@ class Sender(Machine):
                 return pack
         return None
 
-    def announce(self, pack: Pack, segment: str, address: int, energies: tuple[float, float]) -> None:
+    def announce(
+        self, pack: Pack, segment: str, address: int, energies: tuple[float, float], seconds: float = 0.0
+    ) -> None:
+        """`seconds` are those that it took to pack."""
         transfer = pack.fetch.transfer
         if stream := self._streams.get((transfer, pack.fetch.rank)):
             stream.error_energy += energies[0]
             stream.signal_energy += energies[1]
+            stream.pack_seconds += seconds
             self.counts["transfer_bytes"] += pack.cut.size
             self.send(stream.peer, Frame(transfer, pack.index, segment, address, pack.cut.pieces))
 
@@ -275,7 +280,8 @@ class Sender(Machine):
             if other.fetch.decode_boot == stream.fetch.decode_boot:
                 other.active = now
         if not stream.unsent and not stream.unread:
-            self.send(stream.peer, Sealed(credit.transfer, stream.error_energy, stream.signal_energy))
+            sealed = Sealed(credit.transfer, stream.error_energy, stream.signal_energy, stream.pack_seconds)
+            self.send(stream.peer, sealed)
 
     def _revoke_unread(self, now: float) -> None:
         """Free slots that nobody is reading, for a stream that waits. The next call can then take them."""

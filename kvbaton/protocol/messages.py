@@ -143,6 +143,7 @@ class Sealed(_Message, frozen=True):
 
     error_energy: float
     signal_energy: float
+    pack_seconds: float = 0.0
 
 
 class Commit(_Message, frozen=True):

@@ -26,10 +26,23 @@ Recovery = Literal["resumed", "restarted", "failed"]
 Rejection = Literal["unauthorized", "busy", "evicted", "slow", "oversize", "malformed"]
 
 _COUNTERS = {
-    "requests": ("outcome", get_args(Outcome), "Completion requests, by how they ended."),
-    "failures": ("stage", get_args(Stage), "Attempts that failed, whether or not a retry succeeded."),
+    "requests": (
+        "outcome",
+        get_args(Outcome),
+        "Requests to the routes that generate, by how they ended. Refused is a 4xx, and shed a 429.",
+    ),
+    "failures": (
+        "stage",
+        get_args(Stage),
+        "Attempts that failed, whether or not a retry succeeded: stream is after the first token, and export "
+        "is of hidden states.",
+    ),
     "fallbacks": ("reason", get_args(Reason), "Requests that were to be split, and ran on one engine."),
-    "preemptions": ("outcome", get_args(Recovery), "Answers that decode gave back for want of room."),
+    "preemptions": (
+        "outcome",
+        get_args(Recovery),
+        "Answers that decode gave back for want of room. A failed one could not go on.",
+    ),
     "interruptions": ("outcome", get_args(Recovery), "Answers whose engine failed, stopped or was lost."),
     "rejections": (
         "reason",

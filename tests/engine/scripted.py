@@ -171,12 +171,12 @@ class Engine:
         self.connector.shutdown()
         self.rank.shutdown()
 
-    def add(self, prompt, length, params):
+    def add(self, prompt, length, params, **more):
         sampling = SamplingParams(
             max_tokens=length, ignore_eos=True, extra_args={"kv_transfer_params": params}
         )
         hasher = kv_cache_utils.get_request_block_hasher(self._hashed, sha256)
-        request = Request(uuid.uuid4().hex, list(prompt), sampling, None, block_hasher=hasher)
+        request = Request(uuid.uuid4().hex, list(prompt), sampling, None, block_hasher=hasher, **more)
         self._tokens[request.request_id] = list(prompt)
         self.scheduler.add_request(request)
         return request

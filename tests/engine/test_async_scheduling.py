@@ -4,12 +4,17 @@ import asyncio
 import random
 import time
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import aclosing
 
 import msgspec
 import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from kvbaton.engine.metrics import WorkerMetrics
 from kvbaton.protocol import prefixes
 from kvbaton.protocol.routes import deployment_secret
 from kvbaton.protocol.transfer import DecodeParams, PrefillParams
@@ -18,6 +23,7 @@ from tests.engine.handover import tokens
 pytestmark = pytest.mark.slow
 
 LENGTH = 4
+TRACE, PARENT = "ab" * 16, "cd" * 8
 
 
 class Pair:
@@ -35,7 +41,11 @@ class Pair:
         with self.prefill.connector._leases.locked() as leases:
             params = DecodeParams(transfer, leases.descriptor.endpoints[0], leases.descriptor.boot_id, "none")
         offered = self.prefill.add(prompt, 1, msgspec.to_builtins(PrefillParams(transfer)))
-        return prompt, offered, lambda own=prompt: self.decode.add(own, LENGTH, msgspec.to_builtins(params))
+
+        def ask(own=prompt, **more):
+            return self.decode.add(own, LENGTH, msgspec.to_builtins(params), **more)
+
+        return prompt, offered, ask
 
     def step(self):
         self.prefill.step()
@@ -50,6 +60,7 @@ class Pair:
 
     def settle(self):
         self.until(lambda: self.prefill.is_idle and self.decode.is_idle)
+        assert not self.decode.connector._timelines
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +111,62 @@ def test_each_scheduler_counts_its_own_work_and_ends_every_step(pair):
     assert [decode[name] for name in names] == [1, LENGTH, 1, 149, LENGTH]
     assert 0 < prefill["busy"] < (time.monotonic() - began) * 1e6
     assert not any(each[name] for each in figures() for name in ("running", "waiting", "stepping"))
+
+
+def timed(pair):
+    """Each histogram's (count, sum), by phase, as decode would serve them."""
+    collector = WorkerMetrics()
+    with pair.decode.connector._claims.locked() as claims:
+        collector.latest = claims.descriptor, Counter(claims.counts)
+    found = defaultdict(list)
+    for sample in (sample for family in collector.collect() for sample in family.samples):
+        if sample.name.endswith(("_seconds_count", "_seconds_sum")):
+            found[sample.labels.get("phase", "whole")].append(sample.value)
+    return found
+
+
+@pytest.fixture
+def spans(pair, monkeypatch):
+    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(trace, "get_tracer", provider.get_tracer)
+    monkeypatch.setattr(pair.decode.connector._vllm_config.observability_config, "otlp_traces_endpoint", "on")
+    return exporter.get_finished_spans
+
+
+def test_a_hand_over_is_timed_once_and_its_span_and_histograms_agree(pair, spans):
+    before, began = timed(pair), time.monotonic()
+    pair.begin(150)[2](trace_headers={"traceparent": f"00-{TRACE}-{PARENT}-01"})
+    time.sleep(0.05)  # in which prefill takes no step
+    pair.settle()
+    after, (span,) = timed(pair), spans()
+    assert [after[name][0] - before[name][0] for name in after] == [1] * 8
+    seconds = {name: after[name][1] - before[name][1] for name in after}
+    whole = seconds.pop("whole")
+    assert 0.05 <= seconds["prefill_wait"] < whole < time.monotonic() - began
+    assert whole == pytest.approx(sum(map(seconds.get, ("prefill_wait", "room_wait", "frames", "commit"))))
+    assert all(seconds[name] > 0 for name in ("frames", "commit", "pack", "wire", "unpack"))
+
+    assert (f"{span.context.trace_id:x}", f"{span.parent.span_id:x}") == (TRACE, PARENT)
+    assert (span.end_time - span.start_time) / 1e9 == pytest.approx(whole, abs=1e-6)
+    size = 149 * 2 * 2 * 32 * 4  # K and V, of two heads, in float32
+    expected = {"outcome": "done", "codec": "none", "tokens": 149, "wire_bytes": size, "raw_bytes": size}
+    expected |= {f"{name}_seconds": pytest.approx(value, abs=1e-6) for name, value in seconds.items()}
+    assert span.attributes == {f"kvbaton.handover.{name}": value for name, value in expected.items()}
+
+
+@pytest.mark.parametrize("ending", ["failed", "dropped"])
+def test_one_that_ends_badly_has_a_span_and_is_in_no_histogram(pair, spans, ending):
+    before = timed(pair)
+    prompt, offered, ask = pair.begin(100)
+    asked = ask(prompt[::-1], trace_headers={"traceparent": f"00-{TRACE}-{PARENT}-01"})
+    if ending == "dropped":
+        pair.decode.abort(asked)
+        pair.prefill.abort(offered)
+    pair.settle()
+    (span,) = spans()
+    assert (span.attributes["kvbaton.handover.outcome"], span.status.is_ok) == (ending, ending == "dropped")
+    assert timed(pair) == before
 
 
 def test_another_prompt_is_refused_with_no_token(pair):
