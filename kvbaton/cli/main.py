@@ -11,6 +11,7 @@ from kvbaton.cli.commands.render import render
 from kvbaton.cli.commands.router import router
 from kvbaton.cli.commands.serve import serve
 from kvbaton.cli.commands.top import top
+from kvbaton.cli.commands.verify import verify
 from kvbaton.cli.commands.worker import add_worker_command
 from kvbaton.cli.report import complain
 from kvbaton.errors import KvbatonError
@@ -30,6 +31,7 @@ app.command()(operator)
 app.command()(render)
 app.command()(calibrate)
 app.command()(top)
+app.command()(verify)
 app.command()(bench)
 
 

@@ -46,7 +46,8 @@ class RankHandshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     dtype: str
     stages: tuple[int, ...]
     draft: str  # the geometry of a drafter's planes, if it has any
-    exporter: str = ""  # see `Descriptor`
+    fell_back: bool = False  # see `Descriptor`, for this and the next
+    exporter: str = ""
 
 
 class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -95,6 +96,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             str(DTYPES[first.dtype]).removeprefix("torch."),
             cache.shard.stages,
             geometry(drafts) if drafts else "",
+            rank.transport.fell_back,
         )
 
     def get_handshake_metadata(self) -> RankHandshake | None:
@@ -144,6 +146,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             seats=config.scheduler_config.max_num_seqs,
             cache_tokens=feed.cache_tokens,
             prefixes=knowledge(config, self._groups),
+            fell_back=any(each.fell_back for each in handshakes.values()),
         )
         if roll := self._kv_transfer_config.get_from_extra_config("roll", None):
             whole = call_roll(roll["address"], copy, roll["ranks"], descriptor)

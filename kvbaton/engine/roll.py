@@ -76,4 +76,5 @@ def _merged(members: list[Descriptor]) -> Descriptor:
         endpoints=tuple(member.endpoints[0] for member in members),
         max_model_len=min(member.max_model_len for member in members),  # each fits it to its own memory
         cache_tokens=min(member.cache_tokens for member in members),
+        fell_back=any(member.fell_back for member in members),
     )

@@ -2,6 +2,8 @@
 
 import http.client
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -263,6 +265,7 @@ def test_two_swapped_heads_fail_the_probe_and_these_tests(pair):
         pair[0].ranks("swap_heads")
         swapped = call(f"{url}/probe", PAIR)[1]
     assert (sound["verdict"], swapped["verdict"]) == ("pass", "fail"), (sound, swapped)
+    assert swapped["reason"].endswith("the cache did not arrive as it was made")
     assert sound["wire_bytes"] < 0.3 * sound["raw_bytes"]
     assert 0.001 < sound["codec_error"] < 0.01
     attempt = Attempt(*pair, request(tokens(300)))
@@ -285,6 +288,11 @@ def test_other_weights_are_refused_by_name(pool):
     attempt = Attempt(*pool.get(PREFILL, Wanted("decode", 1, "six-heads-retrained")), request(tokens(200)))
     attempt.offer()
     attempt.check_failure("weights differs")
+    with router([attempt.prefill], [attempt.decode]) as url:
+        argv = [sys.executable, "-m", "kvbaton", "verify", url]
+        done = subprocess.run(argv, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1
+    assert "decode-0: it pairs with no prefill worker: against prefill-0, weights differs" in done.stdout
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ def test_a_draining_decode_still_collects_what_no_other_could_free(start):
         (330, 0, None),
         (128, 0, "reports 128 of the 330"),
         (None, 0, "reports 0 of"),
-        (330, 1, "did not arrive"),
+        (330, 1, "different weights"),
     ],
 )
 def test_the_probe_wants_both_received_tokens_and_the_right_logprobs(start, cached, drift, reason):

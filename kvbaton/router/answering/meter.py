@@ -15,7 +15,7 @@ from contextvars import Context
 from dataclasses import dataclass
 
 from kvbaton.protocol.prefixes import Prompt
-from kvbaton.protocol.transfer import Codec
+from kvbaton.protocol.transfer import Codec, codecs_of
 from kvbaton.router.answering import probe
 from kvbaton.router.answering.faults import AttemptError, LegRefusedError
 from kvbaton.router.answering.handover import Handover, Handovers
@@ -64,6 +64,11 @@ class Meter:
         self._round_ends = -math.inf
         self._tinies: dict[Process, _Tinies] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def codecs(self) -> tuple[Codec, ...]:
+        """All that it may choose."""
+        return codecs_of(self._codec or "auto")
 
     @asynccontextmanager
     async def measuring(self) -> AsyncIterator[None]:

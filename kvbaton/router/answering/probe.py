@@ -1,11 +1,12 @@
 """The probe: one real hand-over through a named pair, judged by what decode makes of the cache."""
 
 import asyncio
+import dataclasses
 import math
 import random
 import secrets
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from statistics import fmean
 
 import msgspec
@@ -13,12 +14,13 @@ from msgspec.structs import replace
 
 from kvbaton.protocol.descriptor import difference
 from kvbaton.protocol.probe import ProbeResult
-from kvbaton.protocol.transfer import Receipt
+from kvbaton.protocol.transfer import Codec, Receipt
+from kvbaton.router.answering import timing
 from kvbaton.router.answering.faults import AttemptError, LegRefusedError, described
 from kvbaton.router.answering.handover import Handover, Handovers
 from kvbaton.router.errors import WorkerError
 from kvbaton.router.formats import body, legs, rewrite
-from kvbaton.router.policy.placement import Pair
+from kvbaton.router.policy.placement import Pair, Worker
 from kvbaton.router.workers.member import Member
 from kvbaton.router.workers.upstream import Answer
 
@@ -40,11 +42,11 @@ PASS_MARK = 0.4
 _DEADLINE_SECONDS = 180
 
 
-def prompt(vocab_size: int, max_model_len: int) -> list[int]:
+def prompt(vocab_size: int, max_model_len: int, tokens: int = PROMPT_TOKENS) -> list[int]:
     """Three tokens in random order. A more varied prompt amplifies rounding, but not a wrong cache."""
     generator = random.Random(0)
     alphabet = [generator.randrange(vocab_size) for _ in range(3)]
-    return generator.choices(alphabet, k=min(PROMPT_TOKENS, max_model_len - 1))
+    return generator.choices(alphabet, k=min(tokens, max_model_len - 1))
 
 
 def logprob_gap(prefill: Mapping[str, float], decode: Mapping[str, float]) -> float:
@@ -61,7 +63,7 @@ def logprob_gap(prefill: Mapping[str, float], decode: Mapping[str, float]) -> fl
     )
 
 
-async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeResult:
+async def probe(handovers: Handovers, prefill: Member, decode: Member, *, timed: bool = False) -> ProbeResult:
     """Never retried and never run whole: either would hide a broken hand-over behind a right answer."""
     result = ProbeResult(prefill.id, decode.id, "fail", None, "unknown", handovers.codec, tokens=0)
     # Asked afresh, so that a worker which has only just started is probed as it now is.
@@ -81,24 +83,87 @@ async def probe(handovers: Handovers, prefill: Member, decode: Member) -> ProbeR
 
     tokens = prompt(theirs.vocab_size, min(ours.max_model_len, theirs.max_model_len))
     result = replace(result, tokens=len(tokens))
-    request = one_token(tokens, min(TOP_LOGPROBS, ours.max_logprobs, theirs.max_logprobs, theirs.vocab_size))
     try:
         async with asyncio.timeout(_DEADLINE_SECONDS):
-            with ExitStack() as scope:
-                done = await handovers.attempt(Pair(source, target), request, scope, probing=True)
-                own = done.prefill.answer
-                if ours.cuts_prompt:
-                    own = await handovers.upstream.generate(source, request, legs.whole(request), scope)
+            result = await _checked(handovers, Pair(source, target), tokens, result)
+            if timed and not upstream and not result.reason:
+                result = await _timed(handovers, Pair(source, target), result)
     except (AttemptError, LegRefusedError, WorkerError) as error:
-        return replace(result, reason=str(error))
+        reason = str(error)
+        if ours.transport != theirs.transport and not upstream:  # Mooncake installs only one
+            reason += f"; prefill's transport is {ours.transport} and decode's is {theirs.transport}"
+        return replace(result, reason=reason)
     except TimeoutError:
         return replace(result, reason=f"the hand-over did not end within {_DEADLINE_SECONDS} s")
-    result = replace(result, logprob_gap=_logprob_gap(own, done.decode))
-    if upstream:
+    return result if result.reason else replace(result, verdict="pass")
+
+
+async def _checked(handovers: Handovers, pair: Pair, tokens: list[int], result: ProbeResult) -> ProbeResult:
+    ours, theirs = pair.prefill.descriptor, pair.decode.descriptor
+    logprobs = min(TOP_LOGPROBS, ours.max_logprobs, theirs.max_logprobs, theirs.vocab_size)
+    request = one_token(tokens, logprobs)
+    with ExitStack() as scope:
+        done = await handovers.attempt(pair, request, scope, probing=True)
+    own = await _whole(handovers, pair.prefill, request) if ours.cuts_prompt else done.prefill.answer
+    result = replace(result, logprob_gap=(gap := _logprob_gap(own, done.decode)))
+    if theirs.compatibility.is_upstream:
         result = _with_usage(result, done)
     else:
-        result = _with_receipt(result, await handovers.upstream.receipt(target, done.transfer_id))
-    return result if result.reason else _judged(result)
+        result = _with_receipt(result, await handovers.upstream.receipt(pair.decode, done.transfer_id))
+    if result.reason:
+        return result
+    if gap is None:
+        return replace(result, reason="an engine did not return the logprobs that were asked for")
+    if gap <= PASS_MARK:
+        return result
+    # The weights' digest is of samples, and taken at start. Decode by itself tells the two causes apart.
+    apart = None
+    if theirs.runs_whole:
+        with suppress(WorkerError):
+            apart = _logprob_gap(own, await _whole(handovers, pair.decode, one_token(tokens, logprobs)))
+    found = f"decode's logprobs are {gap:.2f} from prefill's, above the pass mark of {PASS_MARK}"
+    return replace(result, reason=f"{found}: {_cause(apart, theirs.dtype)}")
+
+
+def _cause(apart: float | None, dtype: str) -> str:
+    """`apart` is the gap when decode computes the prompt itself, and `dtype` is that of its cache."""
+    spoilt = "the cache did not arrive as it was made"
+    if apart is None:
+        return f"{spoilt}, or the two hold different weights"
+    if apart <= PASS_MARK:
+        return spoilt
+    scales = ", or decode's cache has wrong scales" if dtype == "int8" else ""
+    return f"they are {apart:.2f} apart with no hand-over too, so the two hold different weights{scales}"
+
+
+async def _timed(handovers: Handovers, pair: Pair, result: ProbeResult) -> ProbeResult:
+    in_turn, about = dataclasses.replace(handovers, overlaps=False), pair.decode.descriptor
+    # The most bytes for prefill's work, unless the link has shown itself so slow that fewer will do.
+    slow = (result.wire_bytes or 0) > (result.bytes_per_second or 0)
+    codec: Codec = handovers.codec if slow or about.dtype == "int8" else "none"
+
+    async def take(tokens: int) -> timing.Sample:
+        request = one_token(prompt(about.vocab_size, about.max_model_len, tokens))
+        with ExitStack() as scope:
+            done = await in_turn.attempt(pair, request, scope, codec)
+        await done.prefill.reply()
+        receipt = await handovers.upstream.receipt(pair.decode, done.transfer_id)
+        if not (receipt and receipt.wire_bytes and receipt.wire_seconds):
+            raise WorkerError(f"{result.decode} has no receipt for a hand-over of {tokens} tokens")
+        return timing.Sample(tokens, done.prefill.seconds, receipt)
+
+    samples = await timing.take_samples(
+        take, result.tokens, timing.most_tokens(pair.prefill.descriptor, about)
+    )
+    return timing.with_timing(result, samples, about)
+
+
+async def probe_alone(handovers: Handovers, decode: Member) -> ProbeResult:
+    """For a router that never splits, where there is no hand-over to check."""
+    await handovers.fleet.refresh(decode)
+    fault = await alone(handovers, decode)
+    tokens = min(PROMPT_TOKENS, decode.descriptor.max_model_len - 1) if decode.descriptor else 0
+    return ProbeResult("", decode.id, "fail" if fault else "pass", fault, "none", "none", tokens)
 
 
 async def alone(handovers: Handovers, member: Member) -> str | None:
@@ -109,13 +174,17 @@ async def alone(handovers: Handovers, member: Member) -> str | None:
     request = one_token(prompt(worker.descriptor.vocab_size, worker.descriptor.max_model_len))
     try:
         async with asyncio.timeout(_DEADLINE_SECONDS):
-            with ExitStack() as scope:
-                answer = await handovers.upstream.generate(worker, request, legs.whole(request), scope)
+            answer = await _whole(handovers, worker, request)
     except WorkerError as error:
         return str(error)
     except TimeoutError:
         return f"it made no token within {_DEADLINE_SECONDS} s"
     return None if answer.code == 200 else described(worker, answer)
+
+
+async def _whole(handovers: Handovers, worker: Worker, request: legs.Request) -> Answer:
+    with ExitStack() as scope:
+        return await handovers.upstream.generate(worker, request, legs.whole(request), scope)
 
 
 def one_token(tokens: list[int], logprobs: int = 0) -> legs.Request:
@@ -171,12 +240,3 @@ def _with_receipt(result: ProbeResult, receipt: Receipt | None) -> ProbeResult:
     if not receipt.wire_bytes:
         return replace(result, reason=f"no bytes moved, so {result.decode} computed the prompt itself")
     return result
-
-
-def _judged(result: ProbeResult) -> ProbeResult:
-    if (gap := result.logprob_gap) is None:
-        return replace(result, reason="an engine did not return the logprobs that were asked for")
-    if gap > PASS_MARK:
-        found = f"decode's logprobs are {gap:.2f} from prefill's, above the pass mark of {PASS_MARK}"
-        return replace(result, reason=f"{found}: the cache did not arrive as it was made")
-    return replace(result, verdict="pass")

@@ -2,8 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import replace
-from typing import get_args
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -12,16 +10,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from kvbaton.protocol.cluster import HEALTH_PATH, READY_PATH
-from kvbaton.protocol.descriptor import Role
-from kvbaton.protocol.transfer import Codec
 from kvbaton.router.answering.dispatch import Dispatcher
-from kvbaton.router.answering.probe import probe
 from kvbaton.router.door import tokenizing
 from kvbaton.router.door.asgi import read_body
+from kvbaton.router.door.probing import add_probe_routes
 from kvbaton.router.errors import ApiError, error_json
 from kvbaton.router.formats import body, legs
-from kvbaton.router.workers.fleet import Fleet
-from kvbaton.router.workers.member import Member
 
 
 def public_routes(dispatcher: Dispatcher, draining: asyncio.Event) -> FastAPI:
@@ -103,33 +97,9 @@ def _common_routes(dispatcher: Dispatcher, draining: asyncio.Event, is_ready: Ca
             return _json(await fleet.census.answer(dispatcher.metrics.stats))
         return _json(msgspec.json.encode({"workers": [member.row() for member in fleet.members.values()]}))
 
-    @app.post("/probe")
-    async def probe_pair(request: Request) -> Response:
-        fields = body.parse(await read_body(request.scope, request.receive))
-        prefill, decode = _named(fleet, fields, "prefill"), _named(fleet, fields, "decode")
-        handovers = replace(dispatcher.handovers, codec=_codec(fields, dispatcher.handovers.codec))
-        return _json(msgspec.json.encode(await probe(handovers, prefill, decode)))
-
+    add_probe_routes(app, dispatcher)
     return app
 
 
 def _json(content: bytes, status: int = 200) -> Response:
     return Response(content, status, media_type="application/json")
-
-
-def _named(fleet: Fleet, fields: body.Fields, role: Role) -> Member:
-    name = body.field(fields, role)
-    if not isinstance(name, str):
-        raise ApiError(400, f'`{role}` must be a worker\'s id from /fleet, such as "{role}-0".')
-    member = fleet.members.get(name)
-    if member is None or member.role != role:
-        raise ApiError(404, f"There is no {role} worker {name[:80]!r}; /fleet lists the ids.")
-    return member
-
-
-def _codec(fields: body.Fields, default: Codec) -> Codec:
-    asked = body.field(fields, "codec")
-    codecs: tuple[Codec, ...] = get_args(Codec)
-    if asked is not None and asked not in codecs:
-        raise ApiError(400, f"`codec` must be one of {', '.join(codecs)}, or left out.")
-    return asked or default
