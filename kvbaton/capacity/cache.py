@@ -42,7 +42,7 @@ class Cache:
     def release(self, blocks: Sequence[int], unnamed: int = 0, unfilled: int = 0) -> None:
         """Full blocks stay, even those that nothing will match. An unfilled one is the next to be used."""
         self.free += unnamed + unfilled
-        for _ in range(unnamed):
+        for _ in range(unnamed if self._idle else 0):  # first in line, they are as good as empty
             self._idle[object()] = None
         for block in reversed(blocks):
             if (holders := self._holders.pop(block)) > 1:

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,20 +29,20 @@ class Clock:
         self.now = 0.0
         # A heap. With `sched`, which locks and sleeps at each event, a replay takes much longer.
         self._events: list[tuple[float, int, Callable[..., None], tuple[object, ...]]] = []
-        self._order = itertools.count()
+        self._order, self._stopped = itertools.count(), False
 
     def at(self, moment: float, action: Callable[..., None], *arguments: object) -> None:
         heapq.heappush(self._events, (moment, next(self._order), action, arguments))
 
     def run(self) -> None:
-        while self._events:
+        while self._events and not self._stopped:
             moment, _, action, arguments = heapq.heappop(self._events)
             if moment > self.now:
                 self.now = moment
             action(*arguments)
 
     def stop(self) -> None:
-        self._events.clear()
+        self._stopped = True
 
 
 def _nothing() -> None:
@@ -61,6 +62,7 @@ class Job:
     on_last: Callable[[], None] = _nothing
     cached: int = 0  # tokens
     computed: int = 0
+    longest_gap: float = 0  # seconds, once it has ended
 
 
 class Engine:
@@ -81,6 +83,7 @@ class Engine:
         self._seated = self._context = 0
         self._order = itertools.count()
         self._stretch: _Stretch | None = None
+        self._slowest: list[tuple[int, float]] = []  # each step that was longer than all since, and its time
 
     @property
     def room(self) -> int:
@@ -181,6 +184,9 @@ class Engine:
         self.computed += stretch.computes
         self.generated += len(self._decoding) * stretch.steps + len(stretch.ending)
         self._context += len(self._decoding) * stretch.steps
+        while self._slowest and self._slowest[-1][1] <= stretch.each:
+            self._slowest.pop()
+        self._slowest.append((self.steps, stretch.each))
         for job in stretch.ending:
             self._context += job.tokens + 1
             heapq.heappush(self._decoding, (self.steps + job.answer - 1, next(self._order), job))
@@ -189,6 +195,8 @@ class Engine:
             job = heapq.heappop(self._decoding)[2]
             self._context -= job.tokens + job.answer
             self._seated -= 1
+            if job.answer > 1:
+                job.longest_gap = self._slowest[bisect_left(self._slowest, (self.steps - job.answer + 2,))][1]
             job.on_last()
         self._stretch = None
         self._begin()

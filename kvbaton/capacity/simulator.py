@@ -36,6 +36,13 @@ class Served:
     travelled: int = 0
     first_token: float = math.nan
     last_token: float = math.nan
+    longest_gap: float = 0
+    held_up: float = 0  # for a seat or room on decode, with its prompt computed
+
+    @property
+    def token_gap(self) -> float:
+        """The mean over its answer."""
+        return (self.last_token - self.first_token) / max(1, self.arrival.answer_tokens - 1)
 
 
 @dataclass(frozen=True)
@@ -49,9 +56,16 @@ class Outcome:
 
 
 def simulate(
-    trace: Trace, prefills: Sequence[Profile], decodes: Sequence[Profile], policy: Policy = routers_policy
+    trace: Trace,
+    prefills: Sequence[Profile],
+    decodes: Sequence[Profile],
+    policy: Policy = routers_policy,
+    until: Callable[[Served], bool] = lambda _: False,
 ) -> Outcome:
-    """With no `prefills`, every request runs whole. The same arguments always give the same outcome."""
+    """With no `prefills`, every request runs whole. The same arguments always give the same outcome.
+
+    `until` sees each request that ends, and may stop the replay there.
+    """
     if not decodes or not trace.arrivals:
         raise KvbatonError("A simulation needs at least one decode rank and one request.")
     longest = max(arrival.prompt_tokens + arrival.answer_tokens for arrival in trace.arrivals)
@@ -62,6 +76,7 @@ def simulate(
             f"give each cache room for it, in whole blocks of {trace.block_tokens}."
         )
     router = Router(trace.block_tokens, prefills, decodes, policy)
+    router.until = until
     for arrival in trace.arrivals:
         router.clock.at(arrival.at, router.arrive, arrival)
     router.clock.run()
@@ -118,6 +133,7 @@ class Router:
     ) -> None:
         self.clock, self.index, self.block_tokens = Clock(), PrefixIndex(), block_tokens
         self.served: list[Served] = []
+        self.until: Callable[[Served], bool] = lambda _: False
         roles: dict[Role, Sequence[Profile]] = {"prefill": prefills, "decode": decodes}
         self.members = {
             f"{role}-{number}": Member(self, f"{role}-{number}", role, profile)
@@ -169,7 +185,10 @@ class Router:
         def last() -> None:
             close()
             served.last_token = self.clock.now - arrival.at
+            served.longest_gap = job.longest_gap
             self.members[worker.id].engine.release(job)
+            if self.until(served):
+                self.clock.stop()
 
         answer = max(1, arrival.answer_tokens)
         job = Job(arrival.prompt_tokens, answer, arrival.blocks, not computes, on_first=first, on_last=last)
@@ -184,6 +203,7 @@ class Router:
         def reached(moment: str) -> None:
             moments[moment] = clock.now
             if len(moments) == 2:
+                served.held_up = clock.now - moments["computed"]
                 served.travelled = load.tokens - 1 - load.cached
                 began = max(moments["room"] + source.costs.step, source.link_free)
                 sent = began + source.costs.travel * served.travelled
