@@ -7,6 +7,7 @@ import typer
 from kvbaton.cli.commands.bench import bench
 from kvbaton.cli.commands.calibrate import calibrate
 from kvbaton.cli.commands.operator import operator
+from kvbaton.cli.commands.plan import plan
 from kvbaton.cli.commands.render import render
 from kvbaton.cli.commands.router import router
 from kvbaton.cli.commands.serve import serve
@@ -33,6 +34,7 @@ app.command()(calibrate)
 app.command()(top)
 app.command()(verify)
 app.command()(bench)
+app.command()(plan)
 
 
 def main() -> None:

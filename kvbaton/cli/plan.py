@@ -1,0 +1,302 @@
+"""What `kvbaton plan` does: get the speeds, plan each way to serve, and print the cheaper as a manifest."""
+
+import asyncio
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from kvbaton.bench import workload
+from kvbaton.capacity import speeds as stored
+from kvbaton.capacity.costs import first_token, seconds, token_gap
+from kvbaton.capacity.layout import Layout, Replica
+from kvbaton.capacity.planning import Fleet, Planner, better, shown
+from kvbaton.capacity.search import Counts
+from kvbaton.capacity.sizing import Targets
+from kvbaton.capacity.speeds import RoleSpeeds, Speeds
+from kvbaton.capacity.trace import Trace
+from kvbaton.cli import resizing
+from kvbaton.cli.client import Client
+from kvbaton.cli.measuring import measure
+from kvbaton.cli.report import complain, plain, progress, say_json, say_table
+from kvbaton.errors import KvbatonError
+from kvbaton.protocol.descriptor import Role
+from kvbaton.spec.deployment import Spec
+from kvbaton.spec.flags import flag_value
+from kvbaton.spec.manifest import parse_manifest
+
+Way = Literal["always", "never"]  # as `router.split`
+
+# A rate is replayed for so many times a request's life, so that the start on idle engines counts for little.
+_LIVES, _FEWEST_LIVES = 20, 4
+_FEWEST_REQUESTS, _MOST_REQUESTS = 4000, 50_000
+_POOR_FIT = 0.3
+_NOT_PLANNED = "not planned"
+_TITLES = {"always": "Split", "never": "Not split"}
+
+
+@dataclass(frozen=True)
+class Rate:
+    requests: float  # a second
+    prompt_tokens: int
+    answer_tokens: int
+
+
+def measured(url: str, key: str | None) -> Speeds:
+    async def run() -> Speeds:
+        async with Client(url, key) as client:
+            with progress(f"Timing {client.url}", None) as step:
+                return await measure(client, step)
+
+    return asyncio.run(run())
+
+
+def show_speeds(speeds: Speeds, as_json: bool) -> None:
+    if as_json:
+        say_json(stored.stored(speeds))
+    else:
+        headers = ["ROLE", ">TP", ">PP", ">DP", ">SEATS", ">CACHE TOKENS", "PROMPTS", "TOKEN GAP"]
+        say_table(headers, (_speeds_row(name, role) for name, role in _roles(speeds)))
+    for warning in _doubts(speeds):
+        complain("warning", warning)
+
+
+def plan(
+    load: Trace | Rate,
+    targets: Targets,
+    speeds: Speeds,
+    given: bytes | str,
+    only: Way | None,
+    as_json: bool,
+) -> None:
+    """`given` is the user's manifest, or the model of a new one."""
+    manifest = resizing.as_measured(given, speeds) if isinstance(given, str) else given
+    spec = parse_manifest(manifest)
+    trace = _sample(load, targets) if isinstance(load, Rate) else load
+    rate = load.requests if isinstance(load, Rate) else None
+    found: dict[Way, Fleet | str] = {}
+    too_long = 0
+    gc.set_threshold(100_000)  # a replay makes millions of objects, and few are garbage in cycles
+    for way, layout in _layouts(speeds, spec, manifest, only).items():
+        if isinstance(layout, str):
+            found[way] = f"{_NOT_PLANNED}, {layout}"
+            continue
+        planner = Planner(trace, layout, targets, speeds.max_model_len, rate, _watch)
+        rival = found.get("always")
+        found[way] = (
+            planner.cheapest_within(rival.devices) if isinstance(rival, Fleet) else planner.cheapest()
+        )
+        too_long = max(too_long, planner.too_long)
+    fleets = [each for each in found.values() if isinstance(each, Fleet)]
+    best = better(fleets) if fleets else None
+    if best and isinstance(given, str):
+        manifest = resizing.as_measured(given, speeds, splits=bool(best.prefill))
+    text = _manifest(manifest, spec, best) if best else None
+    warnings = [*_doubts(speeds), *_differences(speeds, spec)]
+    if best:
+        warnings += _cautions(best, speeds, spec, trace, too_long)
+    if as_json:
+        ways = {"split": _figures(found["always"]), "unsplit": _figures(found["never"])}
+        choice = best and ("split" if best.prefill else "unsplit")
+        say_json({"choice": choice, **ways, "warnings": warnings, "manifest": text})
+    for warning in warnings:
+        complain("warning", warning)
+    if not (best and text):
+        causes = ". ".join(f"{_TITLES[way]}: {cause}" for way, cause in found.items())
+        raise KvbatonError(f"no count gives {_wish(targets)}. {causes}")
+    if not as_json:
+        for line in _explanation(found, best, load, targets):
+            print(plain(line), file=sys.stderr, flush=True)
+        sys.stdout.buffer.write(text.encode())
+
+
+def check_sizes(speeds: Speeds, spec: Spec, file: Path, only: Way | None) -> None:
+    for name, role in _roles(speeds):
+        if (name, only) == ("prefill", "never"):
+            continue
+        workers = spec.workers(name)
+        stated = workers.tensor_parallel, workers.pipeline_parallel, workers.data_parallel
+        for kind, theirs, ours in zip(("tensor", "pipeline", "data"), stated, role.sizes, strict=True):
+            if theirs != ours:
+                raise KvbatonError(
+                    f"{file} has {name}.{kind}Parallel {theirs}, and the speeds were measured with {ours}: "
+                    "make them agree, or measure a deployment of this manifest"
+                )
+
+
+def _roles(speeds: Speeds) -> Iterator[tuple[Role, RoleSpeeds]]:
+    if speeds.prefill:
+        yield "prefill", speeds.prefill
+    yield "decode", speeds.decode
+
+
+def _sample(rate: Rate, targets: Targets) -> Trace:
+    in_a_life = rate.requests * (targets.first_token + rate.answer_tokens * targets.token_gap)
+    if _FEWEST_LIVES * in_a_life > _MOST_REQUESTS:
+        raise KvbatonError(
+            f"at this rate and these limits {in_a_life:,.0f} requests may be open at once, and "
+            f"{_MOST_REQUESTS // _FEWEST_LIVES:,} is the most that is replayed: plan for a part of the "
+            "rate, and multiply the counts"
+        )
+    count = min(max(round(_LIVES * in_a_life), _FEWEST_REQUESTS), _MOST_REQUESTS)
+    return workload.synthetic(workload.poisson(count, rate.requests), rate.prompt_tokens, rate.answer_tokens)
+
+
+def _layouts(speeds: Speeds, spec: Spec, manifest: bytes, only: Way | None) -> dict[Way, Layout | str]:
+    """Or why a way is not planned."""
+
+    def replica(name: Role, role: RoleSpeeds) -> Replica:
+        return Replica(role.profile, role.data_parallel, spec.ranks(name))
+
+    layouts: dict[Way, Layout | str] = {
+        "always": "since the deployment that was measured has no prefill engine",
+        "never": "since decode cannot compute a prompt and prefill has other parallel sizes. "
+        "To compare, measure a deployment with router.split never",
+    }
+    if speeds.prefill:
+        layouts["always"] = Layout(replica("prefill", speeds.prefill), replica("decode", speeds.decode))
+    if whole := speeds.whole:
+        layouts["never"] = Layout(None, replica("decode", whole))
+    for way, layout in layouts.items():
+        if only not in (None, way):
+            layouts[way] = f"under --split {only}"
+        elif isinstance(layout, Layout):
+            try:
+                resizing.resized(manifest, spec, int(way == "always"), 1)
+            except KvbatonError as error:
+                layouts[way] = f"since the manifest would be refused ({error})"
+    return layouts
+
+
+def _watch(counts: Counts, requests: int) -> AbstractContextManager[Callable[[], None]]:
+    return progress(f"Replaying on {_counted(*counts[::-1])}", requests)
+
+
+def _counted(decode: int, prefill: int = 0) -> str:
+    return f"{prefill} prefill + {decode} decode" if prefill else f"{decode} decode"
+
+
+def _manifest(manifest: bytes, spec: Spec, best: Fleet) -> str:
+    try:
+        return resizing.resized(manifest, spec, best.prefill, best.decode)
+    except KvbatonError as error:
+        counts = _counted(best.decode, best.prefill)
+        raise KvbatonError(f"the plan is {counts}, but the manifest would be refused ({error})") from None
+
+
+def _doubts(speeds: Speeds) -> Iterator[str]:
+    if speeds.fit_error > _POOR_FIT:
+        yield (
+            f"the speeds are {speeds.fit_error:.0%} off one of the runs that they were fitted to: "
+            "if the machines had other work, measure again"
+        )
+
+
+def _differences(speeds: Speeds, spec: Spec) -> Iterator[str]:
+    if speeds.model not in (spec.model, spec.served_name):
+        yield f"the speeds were measured with {speeds.model}, and hold only if {spec.model} is the same model"
+    if speeds.accelerator not in (None, stated := spec.accelerator or "ascend"):
+        yield f"the speeds were measured on {speeds.accelerator}, and the manifest is for {stated}"
+    for name, role in _roles(speeds):
+        for flag, ours in (("--max-num-seqs", role.seats), ("--max-num-batched-tokens", role.step_tokens)):
+            if (
+                (theirs := flag_value(spec.args_of(name), flag))
+                and theirs.isdecimal()
+                and theirs != str(ours)
+            ):
+                yield f"{name} was measured and planned with {flag} {ours}, and the manifest has {theirs}"
+
+
+def _cautions(best: Fleet, speeds: Speeds, spec: Spec, trace: Trace, too_long: int) -> Iterator[str]:
+    if too_long:
+        yield f"{too_long:,} requests are longer than an engine's context or cache, and count as misses"
+    computes = speeds.prefill if best.prefill else speeds.whole
+    assert computes
+    beyond = sum(each.prompt_tokens > 2 * computes.longest_prompt for each in trace.arrivals) - too_long
+    if beyond > 0.01 * len(trace.arrivals):
+        yield (
+            f"{beyond / len(trace.arrivals):.0%} of the prompts are over twice the longest that was timed, "
+            f"{computes.longest_prompt:,} tokens, so their times are extrapolated"
+        )
+    if best.batch > 2 * speeds.decode.largest_batch:
+        yield (
+            f"decode would run {best.batch:.0f} answers at once and was timed with "
+            f"{speeds.decode.largest_batch}, so its token gap is extrapolated"
+        )
+    counts: dict[Role, int] = {"prefill": best.prefill, "decode": best.decode}
+    for role, count in counts.items():
+        if (
+            count
+            and spec.autoscaling
+            and (bounds := spec.autoscaling.bounds(role))
+            and count > bounds.max_replicas
+        ):
+            yield f"autoscaling.{role}.maxReplicas is {bounds.max_replicas}, and this load takes {count}"
+    if spec.autoscaling and spec.autoscaling.prefill and not best.prefill:
+        field = "autoscaling.prefill" if spec.autoscaling.decode else "autoscaling"
+        yield f"{field} is left out, since there is no prefill engine to scale"
+    if spec.autoscaling and (spec.autoscaling.max_devices or best.devices) < best.devices:
+        yield f"autoscaling.maxDevices is {spec.autoscaling.max_devices}, and this load takes {best.devices}"
+
+
+def _figures(found: Fleet | str) -> dict[str, object]:
+    if isinstance(found, str):
+        return {"meets": False, "reason": found}
+    return {
+        "meets": True,
+        "prefill": found.prefill,
+        "decode": found.decode,
+        "devices": found.devices,
+        "good_share": round(found.share, 4),
+        "first_token_ms": round(found.first_token * 1e3, 1),
+        "token_gap_ms": round(found.token_gap * 1e3, 1),
+        "longest_gap_ms": round(found.longest_gap * 1e3, 1),
+    }
+
+
+def _wish(targets: Targets) -> str:
+    return (
+        f"{targets.share * 100:g}% of requests a first token within {shown(targets.first_token)} "
+        f"and a token gap within {shown(targets.token_gap)}"
+    )
+
+
+def _explanation(
+    found: dict[Way, Fleet | str], best: Fleet, load: Trace | Rate, targets: Targets
+) -> Iterator[str]:
+    if isinstance(load, Rate):
+        yield f"Load: {load.requests:g} a second, of {load.prompt_tokens:,} + {load.answer_tokens:,} tokens."
+    else:
+        yield f"Load: {len(load.arrivals):,} requests in {load.arrivals[-1].at:,.0f} s."
+    yield f"Limits: give {_wish(targets)}."
+    for way, fleet in found.items():
+        if isinstance(fleet, str):
+            yield f"{_TITLES[way]}: {fleet}."
+            continue
+        counts = _counted(fleet.decode, fleet.prefill)
+        yield (
+            f"{_TITLES[way]}: {counts} on {fleet.devices} device{'s' * (fleet.devices > 1)}. "
+            f"In a replay, {fleet.share:.1%} met both. At p{targets.share * 100:g}: first token "
+            f"{shown(fleet.first_token)}, token gap {shown(fleet.token_gap)}, "
+            f"longest gap {shown(fleet.longest_gap)}."
+        )
+    if best.prefill:
+        yield "The manifest splits."
+    elif not (isinstance(split := found["always"], str) and split.startswith(_NOT_PLANNED)):
+        yield "Not splitting is better, so the manifest has router.split never."
+    else:
+        yield "The manifest has router.split never."
+
+
+def _speeds_row(name: Role, role: RoleSpeeds) -> list[str]:
+    costs, tokens, batch = role.profile.costs, role.longest_prompt, role.largest_batch
+    prompt = seconds(costs, first_token(tokens, role.step_tokens)) - costs.request
+    alone, together = (shown(seconds(costs, token_gap(answers, 128))) for answers in (1, batch))
+    return [
+        *(name, *map(str, role.sizes), str(role.seats), f"{role.cache_tokens:,}"),
+        f"{tokens:,} tokens in {shown(prompt)}" if tokens else "-",
+        f"{alone} alone, {together} in a batch of {batch}" if batch else "-",
+    ]
