@@ -19,6 +19,7 @@ for name in (
     "affinity",
     "split",
     "fidelity",
+    "planning",
     "startup",
     "accuracy",
 ):

@@ -2,7 +2,7 @@
 
     python -m benchmarks.fidelity [TRACE] [--requests 300] [--busy 0.65] [--unpaced]
 
-Costs are fitted to lone requests, timed from outside before the replay. Nothing of the replay is fitted.
+Speeds are those of `kvbaton plan --measure`, on one pair before the replay. Nothing of the replay is fitted.
 
 The simulator gives each engine a device of its own, which engines that share cores do not have. So by default
 they run a tiny model and wait out each step (`paced.py`). Their schedulers, caches, events and hand-overs are
@@ -16,18 +16,17 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks import load, policies, servers
 from benchmarks.servers import Server
-from kvbaton.capacity import costs
-from kvbaton.capacity.engine import Profile
 from kvbaton.capacity.simulator import simulate
 from kvbaton.capacity.trace import Arrival, Trace, read
+from kvbaton.cli.plan import measured, show_speeds
+from kvbaton.protocol.descriptor import Role
 
-BLOCK, CHUNK, SEATS, ANSWER_SCALE, ROUNDS = 128, 2048, 32, 16, 3
+BLOCK, CHUNK, SEATS, ANSWER_SCALE = 128, 2048, 32, 16
 _TINY = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "head_dim": 32}
 _TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 _PACED = (
@@ -56,39 +55,6 @@ def sampled(trace: Trace, requests: int, longest: int) -> list[Arrival]:
     return sorted(chosen, key=lambda each: each.at)
 
 
-def timed_runs(
-    prefill: Server, decode: Server, front: Server, longest: int
-) -> Iterator[tuple[costs.Work, float]]:
-    source = random.Random(1)
-
-    def median(run: Callable[[list[int]], float], tokens: int) -> float:
-        return statistics.median(run(source.choices(_VOCABULARY, k=tokens)) for _ in range(ROUNDS))
-
-    def after(warm: int, server: Server) -> Callable[[list[int]], float]:
-        def run(prompt: list[int]) -> float:
-            if warm:
-                load.stream(prefill, prompt[: warm + 1], 1)
-            return load.stream(server, prompt, 1).first
-
-        return run
-
-    def gap(sequences: int) -> Callable[[list[int]], float]:
-        def run(prompt: list[int]) -> float:
-            with ThreadPoolExecutor(sequences) as pool:
-                found = list(pool.map(lambda _: load.stream(decode, prompt, 20), range(sequences)))
-            return statistics.fmean(gap for timed in found for gap in timed.gaps[5:-5])
-
-        return run
-
-    half = longest // 2 // BLOCK * BLOCK
-    for tokens, warm in ((16, 0), (longest // 16, 0), (longest // 4, 0), (longest, 0), (half * 5 // 4, half)):
-        yield costs.first_token(tokens, CHUNK, warm), median(after(warm, prefill), tokens)
-    for sequences, context in ((1, BLOCK + 1), (6, BLOCK + 1), (6, half + 1)):
-        yield costs.token_gap(sequences, context + 10), median(gap(sequences), context)
-    for tokens in (BLOCK + 1, half + 1):
-        yield costs.handed_over(tokens), median(after(tokens - 1, front), tokens)
-
-
 def replay(front: Server, arrivals: Sequence[Arrival]) -> list[load.Timed]:
     def prompt(number: int, each: Arrival) -> list[int]:
         known = [
@@ -97,12 +63,7 @@ def replay(front: Server, arrivals: Sequence[Arrival]) -> list[load.Timed]:
         return known + random.Random(f"tail {number}").choices(_VOCABULARY, k=each.prompt_tokens - len(known))
 
     prompts = [prompt(*each) for each in enumerate(arrivals)]
-    began, sent = time.perf_counter(), []
-    with ThreadPoolExecutor(len(arrivals)) as pool:
-        for each, tokens in zip(arrivals, prompts, strict=True):
-            time.sleep(max(0, began + each.at - time.perf_counter()))
-            sent.append(pool.submit(load.stream, front, tokens, each.answer_tokens))
-    return [one.result() for one in sent]
+    return load.replay(front, [(a.at, p, a.answer_tokens) for a, p in zip(arrivals, prompts, strict=True)])
 
 
 def tokens_from(source: str, engines: Sequence[Server]) -> float:
@@ -125,10 +86,29 @@ def router(prefills: Sequence[Server], decodes: Sequence[Server]) -> Iterator[Se
     flags = [
         f"--{role}={each.url}" for role, some in (("prefill", prefills), ("decode", decodes)) for each in some
     ]
+    flags += [] if prefills else ["--split=never"]
     with servers.server([*servers.KVBATON, "router", *flags, "--port", str(port)], port) as front:
         front.wait("/ready")
         time.sleep(1)  # it is ready with one pair, and polls the others meanwhile
         yield front
+
+
+def engine(role: Role, cache_tokens: int, paced: bool = True) -> contextlib.AbstractContextManager[Server]:
+    flags = (  # vLLM keeps one block back
+        *("--block-size", str(BLOCK), "--max-num-batched-tokens", str(CHUNK), "--max-num-seqs", str(SEATS)),
+        *("--num-gpu-blocks-override", str(cache_tokens // BLOCK + 1), *(_PACED if paced else ())),
+    )
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return servers.engine("ours", role, flags, PYTHONPATH=path)
+
+
+def warm(prefills: Sequence[Server], decodes: Sequence[Server]) -> None:
+    """An engine's first request is slow, and a pair's."""
+    for each in (*prefills, *decodes):
+        each.wait()
+    for number, prefill in enumerate(prefills):
+        with router([prefill], decodes) as front:
+            load.arrive(front, [0] * 4, 2 * BLOCK + number, 4)
 
 
 def main() -> None:
@@ -140,33 +120,18 @@ def main() -> None:
     args = parser.parse_args()
     longest = 2000 if args.unpaced else 8000
     arrivals = sampled(read(args.trace) if args.trace else policies.conversations(), args.requests, longest)
-    blocks = 4 * longest // BLOCK
-    flags = (  # vLLM keeps one block back
-        *("--block-size", str(BLOCK), "--max-num-batched-tokens", str(CHUNK), "--max-num-seqs", str(SEATS)),
-        *("--num-gpu-blocks-override", str(blocks + 1), *(() if args.unpaced else _PACED)),
-    )
-    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
     with contextlib.ExitStack() as stack:
         prefills, decodes = (
-            [stack.enter_context(servers.engine("ours", role, flags, PYTHONPATH=path)) for _ in range(2)]
+            [stack.enter_context(engine(role, 4 * longest, paced=not args.unpaced)) for _ in range(2)]
             for role in ("prefill", "decode")
         )
-        for engine in (*prefills, *decodes):
-            engine.wait()
-        for prefill in prefills:
-            with router([prefill], decodes) as front:  # an engine's first request is slow, and a pair's
-                load.arrive(front, [0] * 4, 2 * BLOCK + (prefill is prefills[0]), 4)
-                if prefill is prefills[-1]:
-                    runs = list(timed_runs(prefill, decodes[0], front, longest))
-        fitted = costs.fit(runs)
-        errors = [costs.seconds(fitted, work) / took - 1 for work, took in runs]
-        print(
-            "Costs in seconds:", ", ".join(f"{name} {price:.3g}" for name, price in fitted._asdict().items())
-        )
-        print("Their error on each run:", " ".join(f"{error:+.0%}" for error in errors), flush=True)
-
-        fleet = [Profile(fitted, blocks * BLOCK, CHUNK, SEATS)] * 2
-        busy = simulate(Trace(arrivals, BLOCK), fleet, fleet).busy
+        warm(prefills, decodes)
+        with router(prefills[:1], decodes[:1]) as front:
+            speeds = measured(front.url, None)
+        show_speeds(speeds, as_json=False)
+        assert speeds.prefill
+        fleet = [speeds.prefill.profile] * 2, [speeds.decode.profile] * 2
+        busy = simulate(Trace(arrivals, BLOCK), *fleet).busy
         stretch = (busy["prefill-0"] + busy["prefill-1"]) / 2 / args.busy / arrivals[-1].at
         arrivals = [Arrival(a.at * stretch, a.prompt_tokens, a.answer_tokens, a.blocks) for a in arrivals]
         with router(prefills, decodes) as front:
@@ -175,7 +140,7 @@ def main() -> None:
             timed = replay(front, arrivals)
             counts = [tokens_from(*source) - was for source, was in zip(sources, before, strict=True)]
 
-    served = simulate(Trace(arrivals, BLOCK), fleet, fleet).served
+    served = simulate(Trace(arrivals, BLOCK), *fleet).served
     real = figures([one.first for one in timed], [one.tokens[-1] - one.sent for one in timed], *counts)
     simulated = figures(
         *([one.first_token for one in served], [one.last_token for one in served]),

@@ -45,12 +45,6 @@ def token_gap(sequences: int, context: float) -> Work:
     return Work(step=1, sequence=sequences, context=sequences * context)
 
 
-def handed_over(prompt_tokens: int) -> Work:
-    """A prompt alone on a pair. Prefill has it cached and decode does not, so the link sets the pace."""
-    last = first_token(prompt_tokens, 1, prompt_tokens - 1)
-    return last._replace(step=2, handover=1, travel=prompt_tokens - 1)
-
-
 def fit(runs: Sequence[tuple[Work, float]]) -> Costs:
     """The prices, none below 0, with the least squared relative error. Work that no run did is free."""
     if not runs or not all(0 < took < math.inf for _, took in runs):

@@ -1,13 +1,13 @@
 import pytest
 
-from kvbaton.capacity.costs import Costs, first_token, fit, handed_over, seconds, token_gap
+from kvbaton.capacity.costs import Costs, first_token, fit, seconds, token_gap
 from kvbaton.errors import KvbatonError
 
 TRUE = Costs(0.004, 0.02, 1e-4, 3e-9, 5e-4, 2e-7, 0.01, 2e-5)
 WORK = [
     *(first_token(n, 2048, cached) for n, cached in [(16, 0), (900, 0), (8000, 0), (8000, 7000), (3000, 0)]),
     *(token_gap(n, context) for n in (1, 16) for context in (100, 5000)),
-    *(handed_over(n) for n in (256, 8000)),
+    *(Costs(request=1, step=2, handover=1, travel=n) for n in (256, 8000)),
 ]
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from benchmarks import policies, rivals
 from kvbaton.capacity.cache import Cache
-from kvbaton.capacity.costs import Costs, first_token, handed_over, seconds, token_gap
+from kvbaton.capacity.costs import Costs, first_token, seconds, token_gap
 from kvbaton.capacity.engine import Profile
 from kvbaton.capacity.simulator import routers_policy, simulate
 from kvbaton.capacity.trace import Arrival, Trace
@@ -39,9 +39,9 @@ def test_only_what_decode_lacks_travels_and_the_link_runs_beside_prefill():
     arrivals = [request(at, 8010) for at in (0, 10, 20)]
     cold, warm, held = served(arrivals, 1, 2, policy=lambda ranks: Pair(ranks[0], ranks[next(decodes)]))
     assert [each.travelled for each in (cold, warm, held)] == [8009, 8009, 9]
-    rest = handed_over(8010)._replace(request=0, step=1, travel=0)
+    rest = first_token(8010, 1, 8009)._replace(request=0, handover=1)  # decode computes the last token
     assert cold.first_token == pytest.approx(seconds(COSTS, first_token(8010, 8192)) + seconds(COSTS, rest))
-    assert warm.first_token == pytest.approx(seconds(COSTS, handed_over(8010)))
+    assert warm.first_token == pytest.approx(seconds(COSTS, rest._replace(request=1, step=2, travel=8009)))
     assert held.first_token < warm.first_token / 3
 
 
