@@ -76,21 +76,20 @@ def choose(fleet: Candidates, only: Collection[str] = ()) -> tuple[list[Pair], l
 
 
 def _unpaired(worker: Candidate, workers: Sequence[Candidate]) -> Row:
-    names: tuple[str | None, str | None]
-    names = (worker.id, None) if worker.role == "prefill" else (None, worker.id)
+    prefill, decode = (worker.id, None) if worker.role == "prefill" else (None, worker.id)
     if worker.state == "draining":
-        return Row(*names, "skip", "it is draining")
+        return Row(prefill, decode, "skip", "it is draining")
     if worker.problem:
-        return Row(*names, "fail", f"it is {worker.state}: it {worker.problem}")
+        return Row(prefill, decode, "fail", f"it is {worker.state}: it {worker.problem}")
     role = peer_of(worker.role)
     peers = [each for each in workers if each.role == role]
     kin = [each for each in peers if each.compatibility == worker.compatibility]
     if kin and all(each.state == "draining" for each in kin):  # as the old revision's are, late in a rollout
-        return Row(*names, "skip", f"every {role} worker that it pairs with is draining")
+        return Row(prefill, decode, "skip", f"every {role} worker that it pairs with is draining")
     differences = [_difference(worker, each) for each in peers if each.compatibility and each not in kin]
     if kin or not differences:
-        return Row(*names, "fail", f"no {role} worker that it pairs with is up")
-    return Row(*names, "fail", f"it pairs with no {role} worker: {min(differences)[1]}")
+        return Row(prefill, decode, "fail", f"no {role} worker that it pairs with is up")
+    return Row(prefill, decode, "fail", f"it pairs with no {role} worker: {min(differences)[1]}")
 
 
 def _difference(worker: Candidate, peer: Candidate) -> tuple[int, str]:
