@@ -5,8 +5,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import typer
 
 from kvbaton.cli import installation
+from kvbaton.cli.main import app
 from kvbaton.errors import KvbatonError
 
 MANIFEST = "apiVersion: kvbaton.io/v1alpha1\nkind: ModelDeployment\nspec:\n  model: a/b\n"
@@ -148,11 +150,12 @@ def test_a_missing_library_is_named_with_its_package(monkeypatch):
         installation.check_installation()
 
 
-@pytest.mark.parametrize("name", ["serve", "prefill", "decode", "router"])
-def test_help_gives_an_example_and_imports_no_engine(name):
-    argv = [sys.executable, "-X", "importtime", "-m", "kvbaton", name, "--help"]
+@pytest.mark.parametrize("name", ["", *typer.main.get_command(app).commands])
+def test_help_gives_an_example_in_plain_text_and_imports_no_engine(name):
+    argv = [sys.executable, "-X", "importtime", "-m", "kvbaton", *name.split(), "--help"]
     done = subprocess.run(argv, capture_output=True, text=True, check=True)
-    assert f"Example: kvbaton {name} " in done.stdout
+    assert f"Example: kvbaton {name}" in done.stdout
+    assert "\x1b" not in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "vllm"}

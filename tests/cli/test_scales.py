@@ -34,6 +34,19 @@ def test_scales_from_a_users_text_reach_decode_alone(kvbaton, stand_ins, tiny, t
 
 
 @pytest.mark.slow
+def test_the_report_comes_as_json_alone(kvbaton, tiny, tmp_path):
+    run = kvbaton("calibrate", tiny("two-heads"), "--tokens", 2000, "-o", tmp_path / "scales", "--json")
+    assert run.process.wait(180) == 0, run.err
+    report = json.loads(run.out)
+    assert report["output"] == str(tmp_path / "scales")
+    assert 0 < report["held_out_tokens"] < report["measured_tokens"] <= 2000
+    assert [(each["layer"], each["plane"]) for each in report["planes"]] == [
+        (layer, plane) for layer in range(3) for plane in "KV"
+    ]
+    assert all(0 <= each["clipped"] < 0.01 and 0 < each["error"] < 0.1 for each in report["planes"])
+
+
+@pytest.mark.slow
 def test_scales_for_other_weights_start_no_engine(kvbaton, stand_ins, tmp_path):
     path = saved(tmp_path / "scales", make(tmp_path / "other", weights(1)))
     fields = {"kvCache": "c8", "kvScales": {"hostPath": str(tmp_path), "path": path.name}}

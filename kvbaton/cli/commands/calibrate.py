@@ -9,8 +9,9 @@ from typer import Argument, Option
 
 from kvbaton.cli.cache import check_measurable
 from kvbaton.cli.calibration import perform
+from kvbaton.cli.commands.options import Json
 from kvbaton.cli.description import described
-from kvbaton.cli.report import complain, say
+from kvbaton.cli.report import complain, say, say_json
 from kvbaton.cli.samples import read_samples
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.calibration import DEFAULT_TOKENS, FEWEST_TOKENS, MOST_TOKENS, Calibrate, Report, Source
@@ -37,6 +38,7 @@ def calibrate(
         Option(min=FEWEST_TOKENS, max=MOST_TOKENS, metavar="N", help="How much of the text to draw at most."),
     ] = DEFAULT_TOKENS,
     revision: Annotated[str | None, Option(metavar="NAME", help="Of a model on the hub.")] = None,
+    as_json: Json = False,
 ) -> None:
     """Measure static scales for a C8 decode cache. The model must have float weights that fit in memory.
 
@@ -51,11 +53,15 @@ def calibrate(
         model, read_checkpoint(model, [f"--revision={revision}"] if revision else [], ask_hub=True)
     )
     report = perform(Calibrate(Source(model, revision), samples, tokens, str(output)), Report, {})
-    say(_table(report))
     worst = max(report.costs, key=lambda cost: cost.clipped)
     if worst.clipped > _MUCH_CLIPPING:
         clipped = f"{worst.clipped:.1%} of layer {worst.layer}'s {worst.plane} clips"
         complain("warning", f"{clipped}: give more text, or raise --tokens")
+    if as_json:
+        tokens_used = {"measured_tokens": report.measured, "held_out_tokens": report.held_out}
+        say_json({"output": str(output), **tokens_used, "planes": report.costs})
+        return
+    say(_table(report))
     say(f"Wrote {output}. Use it with:")
     flags = ["--decode-kv-cache", "c8", "--decode-kv-scales", str(output)]
     say(
