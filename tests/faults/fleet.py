@@ -33,6 +33,7 @@ _SLOTS = "kvbaton_buffer_slots_in_use"
 _PORT, _WINDOW_PORT = 8100, 8099
 _ARGS = (*SMALL, *CHUNKED, "--worker-extension-cls", "tests.faults.window.Window")
 _ENV = {routes.SECRET_VARIABLE: SECRET.decode(), "VLLM_SERVER_DEV_MODE": "1"}
+_ROOT = Path(__file__).parents[2]
 _CLOSE_WAIT = "08"
 _GAUGES = ("kvbaton_transfers_open", _SLOTS, "kvbaton_requests_open")
 
@@ -131,11 +132,13 @@ class Router(Program):
         self._listed = [word for worker in workers for word in (f"--{worker.role}", worker.url)]
 
     def start(self):
-        argv = [*self._network.enter(self.name), sys.executable, "-m", "kvbaton", "router", *self._listed]
-        argv += ["--codec", "none", "--host", self.address, "--port", str(_PORT)]
+        argv = [*self._network.enter(self.name), sys.executable, "-m", "tests.faults.router"]
+        argv += [*self._listed, "--codec", "none", "--host", self.address, "--port", str(_PORT)]
         env = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(argv, env=env | _ENV, stdout=log, stderr=log, process_group=0)
+            self.process = subprocess.Popen(
+                argv, cwd=_ROOT, env=env | _ENV, stdout=log, stderr=log, process_group=0
+            )
 
     def rows(self):
         """Of /fleet, by name. There are none while it starts."""
