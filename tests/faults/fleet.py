@@ -26,6 +26,7 @@ from tests.faults.network import OBSERVER, Network, move_to
 from tests.forks import Fork, import_vllm
 
 NAMES = ("prefill-0", "prefill-1", "decode-0", "decode-1")  # as the router names them
+FALLS_BACK = "decode-1"  # its node lists an RDMA device that it cannot open, as a pod's may
 START_SECONDS = 400
 # A read that began before a link was cut keeps its slot until TCP, which has backed off, tries again.
 AFTER_A_CUT_SECONDS = 45
@@ -97,7 +98,10 @@ class Worker(Program, Engine):
         argv, env = _command(self.folder, self.role, self.address)
         self._has_window = False
         self.log.touch()
-        self.process = Fork(argv, env, self.log, functools.partial(_settle, self._network.pids[self.name]))
+        nics = self.log.with_suffix(".nics")
+        (nics / "mlx5_0" if self.name == FALLS_BACK else nics).mkdir(parents=True, exist_ok=True)
+        settle = functools.partial(_settle, self._network.pids[self.name], nics)
+        self.process = Fork(argv, env, self.log, settle)
         until(lambda: os.getpgid(self.process.pid) == self.process.pid, "its process group")
 
     def is_up(self):
@@ -288,8 +292,9 @@ class Fleet:
         until(is_idle, held, seconds, pause=0.2)
 
 
-def _settle(host):
+def _settle(host, nics):
     move_to(host)
+    importlib.import_module("kvbaton.kv_transfer.transport")._RDMA_NICS = nics
     # oneDNN keeps about 2 MiB for each size of step that it has seen, which would hide a leak of ours.
     importlib.import_module("vllm._custom_ops")._supports_onednn = False
 

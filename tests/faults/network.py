@@ -56,8 +56,9 @@ class Network:
             here, there = self._cut.pop()
             self._run(here, f"ip neighbour delete {self.addresses[there]} dev {there}")
 
-    def slow(self, source, target, rate):
-        self._run(source, f"tc qdisc replace dev {target} root tbf rate {rate} burst 16k latency 100ms")
+    def slow(self, source, target, rate, burst="16k"):
+        """A `burst` that holds under a millisecond of the rate keeps the link well below that rate."""
+        self._run(source, f"tc qdisc replace dev {target} root tbf rate {rate} burst {burst} latency 100ms")
         self._slowed.add((source, target))
 
     def speed_up(self):

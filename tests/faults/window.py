@@ -46,6 +46,10 @@ class Window(Inspector):
         threading.Thread(target=answer, daemon=True).start()
         return os.getpid()
 
+    def negate_weights(self):
+        """Those of the last norm, in memory, where no digest of the files sees it. Twice undoes it."""
+        self.model_runner.get_model().model.norm.weight.data.neg_()
+
     def scramble(self):
         """So that a row which never arrives is not still there from an earlier test."""
         for cache in self.model_runner.kv_caches:
