@@ -122,7 +122,8 @@ def _policy(spec: Spec, fleets: Mapping[Role, Fleet]) -> Policy | None:
         least, most = spec.replica_range(role) if _is_scaled(spec, role) else (fleet.workers.replicas,) * 2
         # Larger engines that are only on trial must not squeeze those that serve out of the budget.
         roles[role] = Bounds(least, most, (fleet.fallback.spec if fleet.fallback else spec).ranks(role))
-    return Policy(roles, Targets(stated.first_token_seconds, stated.token_gap_seconds), stated.max_devices)
+    targets = Targets(stated.first_token_seconds, stated.token_gap_seconds)
+    return Policy(roles, targets, stated.max_devices, stated.scale_down_seconds)
 
 
 def _start(fleet: Fleet, record: Scaling | None) -> int:

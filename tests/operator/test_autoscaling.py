@@ -55,6 +55,13 @@ def test_both_roles_follow_the_load_up_and_down_and_each_step_is_explained():
     assert world.resource["spec"] == spec
 
 
+def test_scale_down_seconds_is_how_long_a_lull_must_last():
+    world = started(autoscaling=AUTO | {"scaleDownSeconds": 60})
+    before = world.at(HIGH).run(200).engines
+    assert world.at(0.5).run(30).engines == before
+    assert world.run(170).engines == (1, 1)
+
+
 def test_a_steady_load_causes_no_write_even_when_the_operator_restarts(busy):
     assert busy.run(200).restart_operator().run(400).writes == 0
 
