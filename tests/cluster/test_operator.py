@@ -160,6 +160,27 @@ def test_it_repairs_drift_unless_paused(chat):
     chat.until(lambda: ("DriftRepaired", "Service chat had been deleted") in chat.events(), "it is told")
 
 
+def test_an_hpa_and_kubectl_scale_set_decode_unless_it_is_autoscaled(chat):
+    def has(count):
+        chat.until(lambda: len(chat.pods("decode")) == count and chat.status, f"{count} decode engines")
+
+    chat.apply(IDLE).reaches("Ready", "Unschedulable")
+    # With no metrics, an HPA still keeps to its own minimum.
+    chat.kubectl("autoscale", "modeldeployment/chat", "--min=2", "--max=9")
+    has(2)
+    chat.patch(autoscaling={"decode": {"maxReplicas": 3}, "firstToken": "2s", "tokenGap": "50ms"})
+    chat.reaches("Autoscaling", "WaitingForEngines", 60)
+    chat.kubectl("patch", "hpa/chat", "--patch", json.dumps({"spec": {"minReplicas": 4}}))
+    chat.until(lambda: "ReplicasIgnored" in dict(chat.events()), "the HPA is warned of")
+    has(2)
+    chat.patch(autoscaling=None)
+    has(4)
+    chat.kubectl("delete", "hpa/chat")
+    chat.kubectl("scale", "modeldeployment/chat", "--replicas=1")
+    has(1)
+    assert not chat.condition("Autoscaling")
+
+
 def test_a_restarted_operator_changes_nothing(chat, kubectl):
     def versions():
         return {
