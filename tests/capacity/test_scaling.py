@@ -1,0 +1,211 @@
+"""Each promise of the autoscaler, on figures that the test dictates."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import msgspec
+import pytest
+
+from kvbaton.capacity import scaling
+from tests.capacity.fleet import Fleet, Load
+
+WINDOW = 100
+LIGHT = Load()
+PROMPTS = Load(rate=10, prompt=3000)  # keeps three prefill replicas busy, and one of decode idle
+ANSWERS = Load(rate=10, answer=3000)  # 600 at once, where a replica seats 256
+BOTH = replace(PROMPTS, answer=ANSWERS.answer)
+
+
+def told(fleet):
+    return [step.why for _, step in fleet.steps]
+
+
+def turns(fleet, role):
+    ways = [step.after > step.before for _, step in fleet.steps if step.role == role]
+    return sum(one != other for one, other in itertools.pairwise(ways))
+
+
+def edited(stats, **router):
+    return msgspec.structs.replace(stats, router=msgspec.structs.replace(stats.router, **router))
+
+
+def with_workers(stats, change):
+    return [msgspec.structs.replace(stats, workers=[change(row) for row in stats.workers])]
+
+
+@pytest.mark.parametrize(
+    ("load", "counts", "words"),
+    [
+        (PROMPTS, (4, 1), "30,000 prompt tokens arrive a second and 0 wait"),
+        (Load(backlog=900_000), (2, 1), "500 prompt tokens arrive a second and 900,000 wait"),
+        (
+            Load(rate=10, answer=500, context=20_000),
+            (1, 3),
+            "20,000 tokens of cache each, and the limit is the cache",
+        ),
+        (Load(rate=10, answer=500, sequence=0.00025), (1, 3), "the limit is the token gap"),
+        (ANSWERS, (1, 3), "the limit is the seats"),
+    ],
+    ids=["prompt tokens", "backlog", "cache", "token gap", "seats"],
+)
+def test_each_role_follows_its_own_figures_and_names_them(load, counts, words):
+    fleet = Fleet(window=WINDOW).run(load, 400)
+    assert fleet.counts == counts
+    assert any(words in why for why in told(fleet)), told(fleet)
+
+
+def test_a_target_that_an_idle_replica_misses_buys_no_endless_replicas():
+    fleet = Fleet().run(replace(ANSWERS, step=0.06), 400)
+    assert fleet.counts[1] < 16
+    assert "even an idle replica misses that target" in told(fleet)[-1]
+
+
+def test_replicas_that_are_starting_are_not_asked_for_again():
+    fleet = Fleet(3, 3, startup=300).run(PROMPTS, 600)
+    assert [(step.before, step.after) for _, step in fleet.steps] == [(3, 4)]
+
+
+def test_it_at_most_doubles_what_is_ready():
+    fleet = Fleet(4, 1, startup=300).run(replace(PROMPTS, rate=100), 250)
+    assert fleet.counts[0] == 8
+    assert "only 4 are ready so far" in told(fleet)[0]
+
+
+def test_the_longer_a_start_up_the_further_it_runs_ahead_of_a_rising_load():
+    def asked(startup):
+        fleet = Fleet(4, 1, startup=startup)
+        for poll in range(120):
+            fleet.run(replace(PROMPTS, rate=10 + poll / 2), 5)
+        return fleet
+
+    quick, slow = asked(10), asked(120)
+    assert slow.counts[0] >= quick.counts[0] + 2
+    assert slow.ready("prefill") > 69.5 * 0.3  # the replicas that the last load keeps busy
+    assert "a replica takes 120 s to start" in told(slow)[-1]
+
+
+def test_a_lone_burst_starts_nothing():
+    assert Fleet().run(LIGHT, 100).run(PROMPTS, 10).run(LIGHT, 100).steps == []
+
+
+def test_what_bursts_take_is_kept_between_them():
+    fleet = Fleet(window=WINDOW)
+    for _ in range(10):
+        fleet.run(PROMPTS, 20).run(Load(rate=0), 60)
+    assert (fleet.counts, turns(fleet, "prefill")) == ((4, 1), 0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_noisy_level_load_does_not_make_it_flap(seed):
+    source, fleet = random.Random(seed), Fleet(startup=20, window=WINDOW)
+    rate = source.uniform(5, 30)
+    for _ in range(300):
+        fleet.run(replace(BOTH, rate=rate * source.uniform(0.9, 1.1)), 5)
+    assert max(turns(fleet, role) for role in ("prefill", "decode")) <= 1
+    assert min(fleet.counts) > 1
+
+
+def test_it_shrinks_only_after_a_window_and_by_a_third_at_most():
+    fleet = Fleet(9, 1, window=WINDOW).run(LIGHT, 0.85 * WINDOW)
+    assert fleet.steps == []
+    times, steps = zip(*fleet.run(LIGHT, 300).steps, strict=True)
+    assert [step.after for step in steps] == [6, 4, 2, 1]
+    assert min(later - at for at, later in itertools.pairwise(times)) >= scaling.PAUSE
+
+
+@pytest.mark.parametrize(("startup", "seconds"), [(5, 600), (120, 1200), (900, 1800)])
+def test_the_window_follows_the_start_up(startup, seconds):
+    ((at, _),) = Fleet(2, 1, startup=startup).run(LIGHT, seconds).steps
+    assert at >= 0.9 * seconds
+
+
+def _restarting(stats):
+    def change(row):
+        boot = str(stats.router.uptime)
+        return msgspec.structs.replace(row, stats=msgspec.structs.replace(row.stats, boot_id=boot))
+
+    return with_workers(stats, change)
+
+
+@pytest.mark.parametrize("load", [Load(rate=0), replace(BOTH, rate=50)], ids=["idle", "overloaded"])
+@pytest.mark.parametrize(
+    ("answers", "cause"),
+    [
+        (lambda stats: [], "no router is ready"),
+        (lambda stats: [stats, None], "a router gave no figures"),
+        (lambda stats: [edited(stats, uptime=0)], "a router's figures are stale"),
+        (lambda stats: [edited(stats, boot_id=str(stats.router.uptime))], "a router has started or stopped"),
+        (
+            lambda stats: with_workers(stats, lambda row: msgspec.structs.replace(row, stats=None)),
+            "a prefill worker gave no figures",
+        ),
+        (_restarting, "a prefill worker's counts have started again"),
+    ],
+)
+def test_without_usable_figures_it_holds_still_and_then_goes_on(load, answers, cause):
+    fleet = Fleet(4, 3, window=WINDOW).run(BOTH, 20).run(load, 3 * WINDOW, answers)
+    assert (fleet.steps, fleet.holding) == ([], f"Holding still: {cause}.")
+    assert fleet.run(LIGHT, WINDOW / 2).steps == []  # the time without figures was no lull
+    assert (fleet.run(LIGHT, 3 * WINDOW).counts, fleet.holding) == ((1, 1), None)
+
+
+def test_two_routers_see_one_load():
+    def halves(stats):
+        served = stats.router.requests["served"]
+        first = edited(stats, requests={"served": served // 2})
+        second = edited(stats, boot_id="other", requests={"served": served - served // 2})
+        return [first, *with_workers(second, lambda row: msgspec.structs.replace(row, inflight=0))]
+
+    assert Fleet().run(BOTH, 200, halves).steps == Fleet().run(BOTH, 200).steps != []
+
+
+def test_requests_that_are_shed_count_as_demand():
+    def shedding(stats):
+        return [edited(stats, requests=stats.router.requests | {"shed": 4 * stats.router.requests["served"]})]
+
+    fifth = replace(BOTH, rate=BOTH.rate / 5)
+    assert Fleet().run(fifth, 300).counts == (2, 1)
+    assert Fleet().run(fifth, 300, shedding).counts in ((4, 3), (4, 4))
+
+
+def test_a_draining_replica_counts_against_the_budget():
+    fleet = Fleet(2, 1, budget=5)
+    fleet.draining["decode"] = 2
+    assert fleet.run(PROMPTS, 200).counts == (2, 1)
+    fleet.draining.clear()
+    assert fleet.run(PROMPTS, 10).counts == (4, 1)
+
+
+def test_a_role_gives_up_devices_of_a_full_budget_to_one_that_is_shorter_of_them():
+    fleet = Fleet(7, 1, budget=8, window=WINDOW).run(replace(PROMPTS, rate=30), 200)
+    assert fleet.run(replace(BOTH, rate=30), 400).counts in ((5, 3), (4, 4))
+    assert any("the budget of 8 devices" in why for why in told(fleet))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_whatever_the_load_it_keeps_to_its_limits_and_explains_every_change(seed):
+    source = random.Random(seed)
+    least, most, devices = (
+        source.randint(1, 2),
+        source.randint(3, 9),
+        (source.randint(1, 4), source.randint(1, 4)),
+    )
+    budget = source.randint(least * sum(devices), most * sum(devices))
+    start = source.randint(1, 12), source.randint(1, 12)
+    fleet = Fleet(*start, startup=20, least=least, most=most, devices=devices, budget=budget, window=WINDOW)
+    for _ in range(12):
+        load = Load(source.choice([0, 1, 10, 40]), source.randint(1, 4000), source.randint(1, 3000))
+        answers = source.choice([lambda stats: [None], *[lambda stats: [stats]] * 4])
+        for _ in range(source.randint(1, 30)):
+            prefill, decode = fleet.run(load, 5, answers).counts
+            assert least <= min(prefill, decode) <= max(prefill, decode) <= most
+            assert prefill * devices[0] + decode * devices[1] <= budget
+
+    for role, first, last in zip(("prefill", "decode"), start, fleet.counts, strict=True):
+        steps = [(at, step) for at, step in fleet.steps if step.role == role]
+        assert [*(step.before for _, step in steps), last] == [first, *(step.after for _, step in steps)]
+        for _, step in steps:
+            assert step.why.startswith(f"Scaling {role} from {step.before} to {step.after}: ")
+        for (at, step), (later, following) in itertools.pairwise(steps):
+            assert later - at >= WINDOW or not step.before < step.after > following.after
