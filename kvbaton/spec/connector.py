@@ -7,7 +7,7 @@ from kvbaton.protocol.cluster import ENGINE_PORTS
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.combinations import ASCEND_ALONE, ASCEND_UPSTREAM, ASCEND_UPSTREAM_STAGES
 from kvbaton.spec.deployment import ExtraConnector, Spec
-from kvbaton.spec.flags import has_flag, is_switched_off
+from kvbaton.spec.flags import keeps_no_stats
 
 _OURS = {
     "prefill": ("PrefillConnector", "kvbaton.prefill_worker.connector"),
@@ -73,7 +73,7 @@ def _ours(spec: Spec, role: Role, roll: str | None) -> Config:
 
 def _upstream(spec: Spec, role: Role, port: int) -> Config:
     args = spec.args_of(role)
-    if has_flag(args, "--disable-log-stats") and not is_switched_off(args, "--disable-log-stats"):
+    if keeps_no_stats(args):
         raise KvbatonError(
             "under the upstream connector, only vLLM's gauges tell a draining worker that its hand-overs "
             "have ended: remove --disable-log-stats"

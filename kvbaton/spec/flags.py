@@ -28,3 +28,7 @@ def flag_value(args: Sequence[str], flag: str) -> str | None:
         if _spells(arg, flag):
             value = arg.partition("=")[2] if "=" in arg else following
     return value
+
+
+def keeps_no_stats(args: Sequence[str]) -> bool:
+    return has_flag(args, "--disable-log-stats") and not is_switched_off(args, "--disable-log-stats")

@@ -12,7 +12,7 @@ from kvbaton.spec.connector import connector_env, middleware, transfer_flags
 from kvbaton.spec.deployment import Spec, Workers
 from kvbaton.spec.determinism import determinism_env, determinism_flags
 from kvbaton.spec.devices import device_env, with_device_flags
-from kvbaton.spec.flags import flag_value, has_flag, is_switched_off
+from kvbaton.spec.flags import flag_value, has_flag, is_switched_off, keeps_no_stats
 from kvbaton.spec.group import ALONE, Place, RayNode, group_flags, ray_env, ray_node, roll_address
 from kvbaton.spec.hidden_states import extraction_flags
 from kvbaton.spec.merge import merge_json_flags
@@ -84,6 +84,11 @@ def launch(
             f"remove the flag, and choose by {role}.executor (--executor)"
         )
     export = tracing.export_of({**engine_variables(spec.tracing, spec.log_format), **machine.settings})
+    if export and keeps_no_stats(theirs):
+        raise KvbatonError(
+            "vLLM makes its spans from its statistics, and dies at the first request without them: "
+            f"remove --disable-log-stats from {role}'s flags, or turn tracing off"
+        )
     argv = (
         *("--model", model_to_load(spec, checkpoint)),
         *("--host", host),

@@ -1,5 +1,8 @@
 """How the fields for traces, logs and metrics reach pods."""
 
+import pytest
+
+from kvbaton.errors import KvbatonError
 from kvbaton.operator.settings import Settings
 from kvbaton.spec.deployment import Spec
 from kvbaton.spec.flags import flag_value
@@ -45,6 +48,8 @@ def test_vllm_is_told_the_receiver_and_to_trace_only_what_the_router_has_chosen(
     assert started({}, tracing=TRACING)[0] == "http://collector:4317"
     assert started({}, tracing=TRACING | {"protocol": "http/protobuf"})[0].endswith(":4317/v1/traces")
     assert started({}) == (None, None)
+    with pytest.raises(KvbatonError, match="remove --disable-log-stats from decode's flags"):
+        started(in_pod, engineArgs=["--disable_log_stats"])
 
 
 def test_a_users_own_variable_wins():
