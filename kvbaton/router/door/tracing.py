@@ -5,6 +5,7 @@ of a bounded queue, so a collector that is slow or gone costs spans and nothing 
 """
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -143,6 +144,7 @@ def _exporter(export: Export) -> SpanExporter:
 
 @asynccontextmanager
 async def exporting(export: Export) -> AsyncIterator[Tracing]:
+    logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it quotes a bad `tracestate`
     try:
         resource = Resource.create({"service.name": f"{export.service}-router"})
         provider = TracerProvider(resource=resource, shutdown_on_exit=False)
