@@ -1,4 +1,4 @@
-"""One fleet for all: `kvbaton serve` on real engines that log JSON, scraped by a real Prometheus."""
+"""One fleet for all: `kvbaton serve` on real engines that log JSON and send traces, and a real Prometheus."""
 
 import tempfile
 from dataclasses import dataclass
@@ -6,8 +6,9 @@ from pathlib import Path
 
 import httpx
 import pytest
+import yaml
 
-from tests import engines
+from tests import engines, otlp
 from tests.cli.commands import Command
 from tests.monitoring import prometheus
 
@@ -43,12 +44,27 @@ class Fleet:
 
 
 @pytest.fixture(scope="session")
-def fleet(tiny):
+def receiver():
+    with otlp.Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture(scope="session")
+def fleet(tiny, receiver):
     # Not under tmp_path, which is too long for the paths of vLLM's Unix sockets.
     with tempfile.TemporaryDirectory() as folder:
-        flags = ("--port", 0, "--log-format", "json", "--api-key", KEY["x-api-key"])
-        words = ("serve", tiny("six-heads"), *flags, "--", *engines.SMALL, "--enable-log-requests")
-        serve = Command(words, Path(folder), {})
+        spec = {
+            "model": str(tiny("six-heads")),
+            "engineArgs": [*engines.SMALL, "--enable-log-requests"],
+            "logFormat": "json",
+            "tracing": {"endpoint": receiver.urls["grpc"], "protocol": "grpc"},
+        }
+        kind = {"apiVersion": "kvbaton.io/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": "chat"}}
+        Path(folder, "chat.yaml").write_text(yaml.safe_dump(kind | {"spec": spec}))
+        # So that only a test can end a call that the receiver holds.
+        env = otlp.PROMPTLY | {"OTEL_EXPORTER_OTLP_TIMEOUT": "600"}
+        words = ("serve", "-f", "chat.yaml", "--port", 0, "--api-key", KEY["x-api-key"])
+        serve = Command(words, Path(folder), env)
         try:
             url = serve.expect(r'"curl (http://\S+)/v1/', seconds=400)[1]
             workers = httpx.get(f"{url}/fleet", headers=KEY).json()["workers"]
