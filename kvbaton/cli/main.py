@@ -45,6 +45,8 @@ def main() -> None:
         sys.exit(1)
     except typer.TyperException as error:
         message = error.format_message().rstrip(".")
-        hint = "vLLM's flags go after `--`; see --help" if "No such option" in message else "see --help"
-        complain("error", f"{message} ({hint})")
+        context = getattr(error, "ctx", None)
+        runs_vllm = context and any(each.name == "words" for each in context.command.params)
+        hint = "vLLM's flags go after `--`; " if runs_vllm and "No such option" in message else ""
+        complain("error", f"{message} ({hint}see --help)")
         sys.exit(error.exit_code)

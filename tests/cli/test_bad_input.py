@@ -50,6 +50,10 @@ def test_a_bad_flag_ends_serve_in_one_line(refusal, model, flags, message):
     assert message in refusal("serve", model, "--port", 0, *flags)
 
 
+def test_a_command_that_runs_no_vllm_does_not_offer_its_flags(refusal):
+    assert refusal("bench", "--dataset-name", "random").endswith("--dataset-name (see --help)\n")
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
