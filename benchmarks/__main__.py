@@ -14,6 +14,7 @@ for name in (
     "serving",
     "relay",
     "overload",
+    "agreement",
     "placement",
     "policies",
     "affinity",
