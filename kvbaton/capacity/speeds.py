@@ -62,7 +62,7 @@ class Speeds(_Stored, frozen=True):
     model: str
     accelerator: Literal["ascend", "cuda", "cpu"] | None
     max_model_len: _Count
-    fit_error: Annotated[float, Meta(ge=0)]  # of the prices, on the timed run that they suit least
+    fit_error: Annotated[float, Meta(ge=0, le=1000)]  # of the prices, on the run that they suit least
     prefill: RoleSpeeds | None  # None for a deployment that does not split
     decode: RoleSpeeds
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -34,6 +35,7 @@ Way = Literal["always", "never"]  # as `router.split`
 _LIVES, _FEWEST_LIVES = 20, 4
 _FEWEST_REQUESTS, _MOST_REQUESTS = 4000, 50_000
 _POOR_FIT = 0.3
+_MULTIPLES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _NOT_PLANNED = "not planned"
 _TITLES = {"always": "Split", "never": "Not split"}
 
@@ -84,7 +86,7 @@ def plan(
         if isinstance(layout, str):
             found[way] = f"{_NOT_PLANNED}, {layout}"
             continue
-        planner = Planner(trace, layout, targets, speeds.max_model_len, rate, _watch)
+        planner = Planner(trace, layout, targets, _context(speeds, spec), rate, _watch)
         rival = found.get("always")
         found[way] = (
             planner.cheapest_within(rival.devices) if isinstance(rival, Fleet) else planner.cheapest()
@@ -131,6 +133,17 @@ def _roles(speeds: Speeds) -> Iterator[tuple[Role, RoleSpeeds]]:
     if speeds.prefill:
         yield "prefill", speeds.prefill
     yield "decode", speeds.decode
+
+
+def _context(speeds: Speeds, spec: Spec) -> int:
+    """The manifest's own, in any of vLLM's spellings of a number, or else the one that was measured."""
+
+    def of(role: Role) -> int:
+        stated = flag_value(spec.args_of(role), "--max-model-len") or ""
+        match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([kKmM]?)", stated)
+        return int(float(match[1]) * _MULTIPLES[match[2]]) if match else speeds.max_model_len
+
+    return min(map(of, spec.roles))
 
 
 def _sample(rate: Rate, targets: Targets) -> Trace:

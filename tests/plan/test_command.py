@@ -143,6 +143,12 @@ def test_speeds_are_never_carried_over_to_other_sizes(plan, own, speeds):
     assert (report["choice"], report["split"]["meets"]) == ("unsplit", False)
 
 
+@pytest.mark.parametrize(("stated", "tokens"), [("1500", "1,500"), ("2k", "2,000"), ("2K", "2,048")])
+def test_a_request_must_fit_the_manifests_context(plan, own, stated, tokens):
+    with pytest.raises(KvbatonError, match=f"all requests are longer than the {tokens} tokens that fit"):
+        plan("--speeds", SPEEDS, *RATE, *STEADY, "-f", own(f"  engineArgs: [--max-model-len, {stated}]\n"))
+
+
 def test_doubts_are_warnings(plan, speeds):
     file = speeds(fit_error=0.5, prefill__longest_prompt=500, decode__largest_batch=1, model="\x1b[2Jother")
     said = plan("org/Another", "--speeds", file, *RATE, *STEADY).err
@@ -203,6 +209,7 @@ def test_version_1_of_the_speeds_is_read_and_written_as_it_was(tmp_path, encodin
     [
         ({"version": 2}, "version 2, and this kvbaton reads version 1"),
         ({"format": None}, "not a file of speeds"),
+        ({"fit_error": float("inf")}, "fit_error"),
         ({"decode__seats": 0}, r"decode\.seats"),
         ({"decode__seconds__step": -1}, r"decode\.seconds\.step"),
         ({"decode__seconds__step": float("nan")}, r"decode\.seconds\.step"),
