@@ -6,6 +6,22 @@ from dataclasses import dataclass
 _OURS = 'namespace="$namespace", model_deployment="$deployment"'
 _SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 _COLUMNS = 24
+# All the options that Grafana's schema requires of each kind of panel.
+_FIGURE = {
+    "colorMode": "value",
+    "graphMode": "none",
+    "justifyMode": "auto",
+    "orientation": "auto",
+    "percentChangeColorMode": "standard",
+    "reduceOptions": {"calcs": ["lastNotNull"]},
+    "showPercentChange": False,
+    "textMode": "value",
+    "wideLayout": True,
+}
+_GRAPH = {
+    "legend": {"calcs": [], "displayMode": "list", "placement": "bottom", "showLegend": True},
+    "tooltip": {"mode": "multi", "sort": "desc"},
+}
 
 
 def now(metric, labels=""):
@@ -24,8 +40,9 @@ def mean(histogram, labels="", by=""):
     return f"{rate(f'{histogram}_sum', labels, by)} / {rate(f'{histogram}_count', labels, by)}"
 
 
-def quantile(share, histogram, labels=""):
-    return f"histogram_quantile({share}, {rate(f'{histogram}_bucket', labels, 'le')})"
+def quantile(share, histogram, labels="", by=""):
+    buckets = rate(f"{histogram}_bucket", labels, f"le, {by}" if by else "le")
+    return f"histogram_quantile({share}, {buckets})"
 
 
 def percentiles(histogram, labels=""):
@@ -41,6 +58,8 @@ class Panel:
     stacked: bool = False
     # A single figure, which is red below this.
     floor: float | None = None
+    # What a single figure says when it has no data and that is no fault.
+    idle: str = ""
 
 
 PREFILL, DECODE = 'component="prefill"', 'component="decode"'
@@ -76,6 +95,7 @@ WORKING = [
             "percentunit",
             {"served": f"{rate(REQUESTS, SERVED)} / ({rate(REQUESTS, ANSWERED)} > 0)"},
             floor=0.99,
+            idle="No requests",
         ),
     ],
     [
@@ -94,6 +114,13 @@ WORKING = [
                 "{{route}}": rate("kvbaton_router_routes_total", by="route"),
                 "fallback: {{reason}}": rate("kvbaton_router_fallbacks_total", by="reason"),
             },
+        ),
+        Panel(
+            "Hand-overs",
+            "As decode saw them end. It did not need a dropped one.",
+            "ops",
+            {"{{outcome}}": rate("kvbaton_handovers_total", DECODE, "outcome")},
+            stacked=True,
         ),
         Panel(
             "Faults",
@@ -161,7 +188,27 @@ TIME = [
             "s",
             {"{{phase}}": mean(PHASES, 'phase=~"pack|wire|unpack"', "phase")},
         ),
-    ]
+    ],
+    [
+        Panel(
+            "Before the first token: p99",
+            "Of each phase by itself, so they do not add up.",
+            "s",
+            {"{{phase}}": quantile(0.99, REQUEST_PHASES, by="phase")},
+        ),
+        Panel(
+            "A hand-over's phases: p99",
+            "Of each phase by itself, so they do not add up.",
+            "s",
+            {"{{phase}}": quantile(0.99, PHASES, by="phase")},
+        ),
+        Panel(
+            "Whole hand-over",
+            "From the request's arrival at decode until its KV can be used, so with prefill's computing.",
+            "s",
+            percentiles("kvbaton_handover_duration_seconds"),
+        ),
+    ],
 ]
 
 LIMITS = [
@@ -276,12 +323,13 @@ def _panel(panel):
     if is_figure:
         steps = [{"color": "red", "value": None}, {"color": "green", "value": panel.floor}]
         defaults |= {"color": {"mode": "thresholds"}, "thresholds": {"mode": "absolute", "steps": steps}}
-        options = {"graphMode": "none", "reduceOptions": {"calcs": ["lastNotNull"]}}
+        if panel.idle:
+            result = {"text": panel.idle, "color": "text"}
+            defaults["mappings"] = [{"type": "special", "options": {"match": "null", "result": result}}]
     else:
         stacking = {"mode": "normal" if panel.stacked else "none"}
         look = {"fillOpacity": 40 if panel.stacked else 0, "showPoints": "never", "stacking": stacking}
         defaults |= {"color": {"mode": "palette-classic"}, "custom": look}
-        options = {"tooltip": {"mode": "multi", "sort": "desc"}}
     return {
         "type": "stat" if is_figure else "timeseries",
         "title": panel.title,
@@ -298,5 +346,5 @@ def _panel(panel):
             for name, (legend, query) in zip("ABCDEF", panel.queries.items(), strict=False)
         ],
         "fieldConfig": {"defaults": defaults, "overrides": []},
-        "options": options,
+        "options": _FIGURE if is_figure else _GRAPH,
     }
