@@ -1,5 +1,6 @@
 """One fleet for all: `kvbaton serve` on real engines that log JSON and send traces, and a real Prometheus."""
 
+import functools
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,5 +82,5 @@ def ask(fleet, tmp_path_factory):
     with prometheus.running(prometheus.configured(fleet.urls), tmp_path_factory.mktemp("prometheus")) as ask:
         prometheus.scrape(ask)
         fleet.converse("measured")
-        prometheus.scrape(ask)
-        yield ask
+        # Later scrapes may time out on a busy machine, so queries are asked of this moment.
+        yield functools.partial(ask, time=prometheus.scrape(ask))

@@ -20,6 +20,8 @@ ALERTS = ROOT / "charts/kvbaton/files/alerts.yaml"
 DASHBOARD = json.loads((ROOT / "charts/kvbaton/files/dashboard.json").read_text())
 MANUAL = (ROOT / "docs/monitoring.md").read_text()
 RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
+_INTERVAL = 2  # seconds, and so also a scrape's limit
+_SETTLED = _INTERVAL + 1
 
 
 def program(name):
@@ -44,14 +46,19 @@ def configured(urls):
     for group in config["scrape_configs"][0]["static_configs"]:
         group["targets"] = [urls[group["labels"]["component"]].removeprefix("http://")]
     assert [ROOT / name for name in config["rule_files"]] == [ALERTS]
-    pace = {"scrape_interval": "2s", "evaluation_interval": "1s"}
+    pace = {"scrape_interval": f"{_INTERVAL}s", "evaluation_interval": "1s"}
     return config | {"rule_files": [str(ALERTS)], "global": pace}
 
 
 def scrape(ask):
-    """Waits until all three targets have answered a scrape that began after now."""
-    query = f"timestamp(up) > {time.time()} and up == 1"
-    eventually(lambda: len(ask("query", query=query)["result"]) == 3)
+    """Waits for a moment at which all three targets have answered a scrape that began after now.
+
+    A worker whose engine is slow to answer leaves our metrics out, so `up` does not tell.
+    """
+    ours = '{__name__=~"kvbaton_router_queued|kvbaton_buffer_bytes"}'
+    query = f"count((timestamp(up) > {time.time()}) and on (instance) {ours}) == 3"
+    # A scrape is dated by its start, so one that is under way could still change a later moment.
+    return eventually(lambda: ask("query", query=query, time=time.time() - _SETTLED)["result"])[0]["value"][0]
 
 
 @contextlib.contextmanager
