@@ -17,6 +17,7 @@ for name in (
     "agreement",
     "placement",
     "policies",
+    "autoscaling",
     "affinity",
     "split",
     "fidelity",

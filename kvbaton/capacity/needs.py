@@ -1,6 +1,8 @@
 """The replicas that the latest interval would have taken: `sizing`, at speeds learnt from the workers."""
 
+import itertools
 from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from kvbaton.capacity import costs, sizing
@@ -12,6 +14,9 @@ from kvbaton.protocol.descriptor import Role
 MARGIN = 1.15
 # The intervals that give the lengths of prompts and answers, which change sooner than speeds do.
 _RECENT = 12
+# Those that show how uneven the load is. With more, one burst would raise the need at many polls.
+_UNEVEN = 3
+_BURSTS = 10  # the variation from which an Event speaks of them
 
 
 class Estimate(NamedTuple):
@@ -38,14 +43,15 @@ def _prompts(
     last, usage = seen[-1], seen[-1].roles[role]
     arriving, length = _arriving(role, seen)
     backlog = usage.backlog + last.queued * length
-    speed = sizing.PrefillSpeed(token, usage.engine.ranks)
+    speed, variation = sizing.PrefillSpeed(token, usage.engine.ranks), _variation(role, seen, length)
 
     def need(scale: float) -> Need:
         tokens = scale * (arriving + backlog / clearing)
-        return sizing.prefill(sizing.PrefillDemand(_ratio(tokens, length), tokens), speed, targets)
+        return sizing.prefill(sizing.PrefillDemand(_ratio(tokens, length), tokens, variation), speed, targets)
 
     evidence = (
-        f"{arriving:,.0f} prompt tokens arrive a second and {backlog:,.0f} wait, "
+        f"{arriving:,.0f} prompt tokens arrive a second{', in bursts,' if variation >= _BURSTS else ''} "
+        f"and {backlog:,.0f} wait, "
         f"where a replica computes {_ratio(speed.ranks, token):,.0f} a second"
     )
     return Estimate(need(1), need(MARGIN).replicas, evidence)
@@ -88,6 +94,21 @@ def _arriving(role: Role, seen: Sequence[Interval]) -> tuple[float, float]:
     length = _ratio(*_totals([(each.roles[role].placed, each.admitted) for each in seen[-_RECENT:]]))
     last = seen[-1]
     return _ratio(last.roles[role].placed + last.unplaced * length, last.seconds), length
+
+
+def _variation(role: Role, seen: Sequence[Interval], length: float) -> float:
+    """`PrefillDemand.variation`, and never less than chance alone gives.
+
+    A load that jumps between polls also jumps within one, where no figure shows it. The variance of an
+    interval's tokens is twice the variation, times those tokens, times a prompt's. It is taken from the
+    changes between neighbours, so that a trend does not count.
+    """
+    rates = [each.roles[role].placed / each.seconds for each in seen[-_UNEVEN:]]
+    each_pair = [
+        _ratio((after - before) ** 2 * seen[-1].seconds, 2 * length * (before + after))
+        for before, after in itertools.pairwise(rates)
+    ]
+    return max(1, fmean(each_pair or [1]))
 
 
 def _prompt_price(seen: Sequence[Interval]) -> float:

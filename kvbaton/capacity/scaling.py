@@ -27,10 +27,11 @@ USUAL_STARTUP = 60.0  # until one has been seen
 # A role asks for at most so many times its ready replicas: clients that retry make a shortage look endless.
 GROWTH = 2
 # A burst is over before a replica can start for it. So a count must be needed at so many polls of a window.
-REPEATS = 3
-LASTING = 6  # polls in a row, after which a need is met however few of the window's requests it touches
+# If they come in a row, it is met however few of the window's requests they touch.
+REPEATS = 6
 PAUSE = 30.0  # seconds between two steps down
 _LEARNT_FROM = 120  # intervals
+_POLLS_FOR_A_BURST = 20  # on the way down, one poll in so many may be passed over
 
 
 class Bounds(NamedTuple):
@@ -200,13 +201,16 @@ def _steps(policy: Policy, replicas: Mapping[Role, Replicas], memory: Memory, no
                 steps.append(_step(role, wanted, count, why))
         elif _may_shrink(policy, role, state, memory, now):
             samples = memory.samples[role]
-            roomy = _enough(samples, [each.estimate.roomy for each in samples], policy.targets)
+            # In a short window, as many polls as it takes to grow would be no burst but most of the load.
+            repeats = min(REPEATS, 1 + len(samples) // _POLLS_FOR_A_BURST)
+            roomy = _enough(samples, [each.estimate.roomy for each in samples], policy.targets, repeats)
             roomy = max(roomy, samples[-1].estimate.roomy, wished[role])
             # Speeds are known only near the present load, so it goes down by a third at most.
             count = max(share(policy, wished | {role: roomy})[role], wanted - math.ceil(wanted / 3))
             if count < wanted:
                 why = (
-                    f"{roomy} would have met the targets with ease for the last {window(policy, state):.0f} s"
+                    f"{roomy} would have been enough, with room to spare, for the last "
+                    f"{window(policy, state):.0f} s"
                     if roomy <= count
                     else f"both roles want more, and {_budget(policy)}"
                 )
@@ -217,9 +221,9 @@ def _steps(policy: Policy, replicas: Mapping[Role, Replicas], memory: Memory, no
 def _wish(policy: Policy, samples: Sequence[Sample], replicas: Replicas) -> tuple[int, str]:
     """The replicas that a role should have, and why."""
     counts = [sample.estimate.need.replicas for sample in samples]
-    enough = _enough(samples, counts, policy.targets)
-    if len(counts) >= LASTING:
-        enough = max(enough, min(counts[-LASTING:]))
+    enough = _enough(samples, counts, policy.targets, REPEATS)
+    if len(counts) >= REPEATS:
+        enough = max(enough, min(counts[-REPEATS:]))
     # A replica that is asked for now serves the load of one start-up from now. Medians pass over bursts.
     now, startup = samples[-1].at, _startup(replicas)
     span = max(min(startup, window(policy, replicas) / 3), 6 * INTERVAL_SECONDS)
@@ -242,12 +246,15 @@ def _wish(policy: Policy, samples: Sequence[Sample], replicas: Replicas) -> tupl
     return enough, f"{evidence}, and the limit is the {need.limit}{hopeless}"
 
 
-def _enough(samples: Sequence[Sample], counts: Sequence[int], targets: Targets) -> int:
-    """The fewest that reach `counts`, one for each sample, for the targets' share of the requests."""
+def _enough(samples: Sequence[Sample], counts: Sequence[int], targets: Targets, repeats: int) -> int:
+    """The fewest that reach `counts`, one for each sample, for the targets' share of the requests.
+
+    A count that fewer than `repeats` samples need is passed over.
+    """
     spared = (1 - targets.share) * sum(sample.requests for sample in samples)
     highest = sorted(zip(counts, (sample.requests for sample in samples), strict=True), reverse=True)
     for seen, (count, requests) in enumerate(highest, 1):
-        if (spared := spared - requests) < 0 and seen >= min(REPEATS, len(highest)):
+        if (spared := spared - requests) < 0 and seen >= min(repeats, len(highest)):
             return count
     return 1
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import msgspec
 import pytest
 
+from benchmarks.autoscaling import Trial, generated
 from kvbaton.capacity import scaling
 from tests.capacity.fleet import Fleet, Load
 
@@ -89,11 +90,20 @@ def test_a_lone_burst_starts_nothing():
     assert Fleet().run(LIGHT, 100).run(PROMPTS, 10).run(LIGHT, 100).steps == []
 
 
-def test_what_bursts_take_is_kept_between_them():
-    fleet = Fleet(window=WINDOW)
+def test_what_bursts_take_is_kept_between_them_and_is_more_than_a_level_load_takes():
+    fleet = Fleet()
     for _ in range(10):
-        fleet.run(PROMPTS, 20).run(Load(rate=0), 60)
-    assert (fleet.counts, turns(fleet, "prefill")) == ((4, 1), 0)
+        fleet.run(LIGHT, 60).run(PROMPTS, 20)
+    assert turns(fleet, "prefill") == 0
+    assert "in bursts" in told(fleet)[-1]
+    assert fleet.counts[0] > Fleet().run(PROMPTS, 300).counts[0]
+
+
+def test_a_short_window_does_not_take_most_of_its_load_for_a_burst():
+    fleet = Fleet(4, 1, window=30)
+    for _ in range(10):
+        fleet.run(PROMPTS, 15).run(LIGHT, 15)
+    assert all(step.after > step.before for _, step in fleet.steps)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -209,3 +219,13 @@ def test_whatever_the_load_it_keeps_to_its_limits_and_explains_every_change(seed
             assert step.why.startswith(f"Scaling {role} from {step.before} to {step.after}: ")
         for (at, step), (later, following) in itertools.pairwise(steps):
             assert later - at >= WINDOW or not step.before < step.after > following.after
+
+
+def test_behind_the_real_placement_a_wave_is_followed_in_target_and_no_request_is_lost():
+    trial = Trial(generated(900)[:1], copies=2)
+    run = trial.scaled(startup=30, window=120)
+    counts = [step.after for _, step in run.steps if step.role == "prefill"]
+    assert counts[-1] < max(counts)
+    assert len(run.served) == len(trial.trace.arrivals)
+    assert all(each.last_token >= each.first_token for each in run.served)  # NaN for one that was cut off
+    assert trial.shares(run)[0] >= 0.95

@@ -54,11 +54,11 @@ def test_both_roles_follow_the_load_up_and_down_and_no_request_fails(chat, kubec
     with no_request_fails(chat.url, MODEL, "light load", clients=1, prompt=16, tokens=512, least=3):
         with no_request_fails(chat.url, MODEL, "heavy load", clients=2 * SEATS, prompt=600, tokens=96):
             reach("2/2")
-            version = stored()["resourceVersion"]
+            grown = [chat.runs(role) for role in ROLES]
             kubectl("delete", "pods", "--all", "--namespace", "kvbaton")
             kubectl("rollout", "status", "--namespace", "kvbaton", "deployment/kvbaton-operator")
             time.sleep(20)
-            assert stored()["resourceVersion"] == version
+            assert [chat.runs(role) for role in ROLES] == grown
         reach("1/1")
 
     assert [chat.runs(role) for role in ROLES] == first
