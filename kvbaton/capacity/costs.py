@@ -45,14 +45,22 @@ def token_gap(sequences: int, context: float) -> Work:
     return Work(step=1, sequence=sequences, context=sequences * context)
 
 
-def fit(runs: Sequence[tuple[Work, float]]) -> Costs:
-    """The prices, none below 0, with the least squared relative error. Work that no run did is free."""
+def fit(runs: Sequence[tuple[Work, float]], weights: Sequence[float] = ()) -> Costs:
+    """The prices, none below 0, with the least squared relative error. Work that no run did is free.
+
+    `weights` multiply each run's error.
+    """
     if not runs or not all(0 < took < math.inf for _, took in runs):
         raise KvbatonError("Costs are fitted to runs that each took some time, and at least one is needed.")
     # Coordinate descent on the normal equations. The control plane has no numpy, and there are 8 unknowns.
-    columns = list(zip(*([count / took for count in work] for work, took in runs), strict=True))
+    weights = weights or [1] * len(runs)
+    rows = (
+        [weight * count / took for count in work] for (work, took), weight in zip(runs, weights, strict=True)
+    )
+    columns = list(zip(*rows, strict=True))
     gram = [[sum(a * b for a, b in zip(one, other, strict=True)) for other in columns] for one in columns]
-    totals, prices = [sum(column) for column in columns], [0.0] * len(columns)
+    totals = [sum(a * b for a, b in zip(column, weights, strict=True)) for column in columns]
+    prices = [0.0] * len(columns)
     for _ in range(_SWEEPS):
         moved = 0.0
         for i, row in enumerate(gram):

@@ -8,6 +8,8 @@ from kvbaton.capacity.costs import Costs, Work, first_token, seconds, token_gap
 
 # A lone prompt that takes this many times its computing has been waiting for the link.
 _LINK_BOUND = 1.5
+# At 0 every prompt's error counts in proportion to its time, and at 1 it counts in seconds.
+_LENGTH_BIAS = 0.75
 
 
 class Lone(NamedTuple):
@@ -28,12 +30,12 @@ class Batch(NamedTuple):
 
 class Fitted(NamedTuple):
     costs: Costs
-    error: float  # relative, on the run that they suit least
+    error: float  # relative and weighted, on the run that they suit least
 
 
 def decode(whole: Sequence[Lone], batches: Sequence[Batch], chunk: int) -> Fitted:
     runs = [(first_token(each.tokens, chunk), each.first_token) for each in whole]
-    return _fitted(runs + [(token_gap(each.answers, each.context), each.gap) for each in batches])
+    return _fitted(runs, [(token_gap(each.answers, each.context), each.gap) for each in batches])
 
 
 def prefill(split: Sequence[Lone], chunk: int, decodes: Costs, probed: float) -> Fitted:
@@ -56,6 +58,15 @@ def prefill(split: Sequence[Lone], chunk: int, decodes: Costs, probed: float) ->
     return Fitted(own._replace(request=decodes.request, handover=handover, travel=travel), error)
 
 
-def _fitted(runs: Sequence[tuple[Work, float]]) -> Fitted:
-    prices = costs.fit(runs)
-    return Fitted(prices, max(abs(seconds(prices, work) / took - 1) for work, took in runs))
+def _fitted(prompts: Sequence[tuple[Work, float]], steps: Sequence[tuple[Work, float]] = ()) -> Fitted:
+    """Long prompts count for more, since they make the queues.
+
+    An engine takes the longer of reading its weights and computing, and prices add up. So short prompts all
+    take about one step, and at equal weights they would pull a token's price too low.
+    """
+    longest = max((took for _, took in prompts), default=0)
+    runs = [*prompts, *steps]
+    weights = [(took / longest) ** _LENGTH_BIAS for _, took in prompts] + [1] * len(steps)
+    prices = costs.fit(runs, weights)
+    errors = (abs(seconds(prices, work) / took - 1) for work, took in runs)
+    return Fitted(prices, max(weight * error for weight, error in zip(weights, errors, strict=True)))

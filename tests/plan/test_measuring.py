@@ -7,7 +7,7 @@ import pytest
 
 from kvbaton.capacity import speeds as stored
 from kvbaton.capacity import timings
-from kvbaton.capacity.costs import Costs, seconds, token_gap
+from kvbaton.capacity.costs import Costs, first_token, seconds, token_gap
 from kvbaton.capacity.engine import Profile
 from kvbaton.capacity.simulator import simulate
 from kvbaton.capacity.timings import Batch, Lone
@@ -43,6 +43,16 @@ def test_each_roles_costs_are_found_from_what_a_client_and_the_figures_show(trav
     )
     assert decodes.error < 0.01
     assert timings.decode(whole, [*batches, batches[0]._replace(gap=0.06)], 1024).error > 0.5
+
+
+def test_short_prompts_that_all_take_one_step_do_not_make_long_ones_look_cheap():
+    def roofline(tokens):
+        return max(0.04, tokens * 2e-4 + tokens**2 * 1e-8)
+
+    whole = [Lone(tokens, roofline(tokens)) for tokens in (32, 128, 512, 2048, 8192)]
+    costs = timings.decode(whole, [Batch(answers, 50, 0.04) for answers in (1, 9, 27)], 8192).costs
+    for tokens in (1000, 2000, 4000, 8000):
+        assert seconds(costs, first_token(tokens, 8192)) == pytest.approx(roofline(tokens), rel=0.06)
 
 
 class Counting(FakeWorker):
