@@ -31,7 +31,7 @@ Runs = Sequence[tuple[str, Sequence[Outcome]]]
 def draw(path: Path, title: str, runs: Runs, limits_ms: Mapping[str, float]) -> None:
     # A name is never a formula, and text in an SVG stays text.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}):
-        figure = Figure(figsize=(12, 7), layout="constrained")
+        figure = Figure(figsize=(12, 7.5), layout="constrained")
         figure.suptitle(title)
         panels = figure.subplot_mosaic([["fates", "ttft", "itl"], ["time", "tpot", "e2el"]])
         _fates(panels["fates"], runs, limits_ms)
@@ -55,7 +55,8 @@ def _fates(panel: Axes, runs: Runs, limits_ms: Mapping[str, float]) -> None:
             share = fates.count(kind) / len(fates)
             panel.barh(row, share, 0.45, left, color=colour, label=None if row else kind)
             left += share
-        panel.text(0, row - 0.27, f"{name}: {fates.count('good') / len(fates):.1%} good", clip_on=True)
+        good = fates.count("good") * 1000 // len(fates) / 10  # 100% only if all
+        panel.text(0.01, row - 0.27, f"{name}: {good:.1f}% good", clip_on=True)
     panel.set(title="What became of the requests", xlim=(0, 1), ylim=(len(runs) - 0.5, -0.6), yticks=[])
     panel.xaxis.set_major_formatter(PercentFormatter(1))
     panel.legend(

@@ -55,15 +55,23 @@ class Report(Struct):
     interrupted: bool
     servers: list[Result]
 
-    def headline(self) -> str:
+    def headlines(self) -> Iterator[str]:
+        """Each is short enough for a terminal of 80 columns, as a rule."""
         load = self.load
         pace = f"in {load.span_s:,.1f} s" if load.span_s else "at once"
         limits = " and ".join(f"{name} within {ms:g} ms" for name, ms in self.limits_ms.items())
         read, written = (tokens / load.requests for tokens in (load.input_tokens, load.output_tokens))
-        return (
+        yield (
             f"{load.requests:,} request{'s' * (load.requests > 1)} {pace}, with a mean of {read:,.0f} "
-            f"tokens in and {written:,.0f} out. A good one has {limits}."
+            f"tokens in and {written:,.0f} out."
         )
+        yield f"A good one has {limits}." + " The run was stopped early." * self.interrupted
+        if self.alike:
+            yield f"{self.servers[0].model[-_LONGEST_NAME:]} at {self.servers[0].endpoint}"
+
+    @property
+    def alike(self) -> bool:
+        return len({(each.model, each.endpoint) for each in self.servers}) == 1
 
 
 def rows(report: Report) -> Iterator[list[str]]:
@@ -73,8 +81,9 @@ def rows(report: Report) -> Iterator[list[str]]:
     def row(title: str, cell: Callable[[Summary], str]) -> list[str]:
         return [title, *map(cell, summaries)]
 
-    yield ["Model", *(each.model[-_LONGEST_NAME:] for each in report.servers)]
-    yield ["Endpoint", *(each.endpoint for each in report.servers)]
+    if not report.alike:
+        yield ["Model", *(each.model[-_LONGEST_NAME:] for each in report.servers)]
+        yield ["Endpoint", *(each.endpoint for each in report.servers)]
     yield row("Sent", lambda of: f"{of.sent:,}")
     yield row("Completed", lambda of: f"{of.completed:,}")
     yield row("Refused (429)", lambda of: f"{of.refused:,}")
@@ -91,9 +100,10 @@ def rows(report: Report) -> Iterator[list[str]]:
         yield row("Prompt tokens cached", _cached)
     for name, title in _LATENCIES.items():
         spreads = [getattr(each, f"{name}_ms") for each in summaries]
+        yield row(f"{title} ({name}), ms", lambda _: "")
         for figure in ("mean", "p50", "p90", "p99"):
             cells = (f"{getattr(spread, figure):,.1f}" if spread else "-" for spread in spreads)
-            yield [f"{title} ({name}), ms: mean" if figure == "mean" else f"  {figure}", *cells]
+            yield [f"  {figure}", *cells]
 
 
 def _cached(of: Summary) -> str:

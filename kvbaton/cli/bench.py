@@ -20,7 +20,7 @@ from kvbaton.bench.report import Offered, Report, Result, rows, warnings
 from kvbaton.bench.summary import summarize
 from kvbaton.capacity.trace import Trace
 from kvbaton.cli.client import Client, RefusedError
-from kvbaton.cli.report import complain, progress, say, say_json, say_table
+from kvbaton.cli.report import complain, plain, progress, say, say_json, say_table
 from kvbaton.errors import KvbatonError
 
 _PICTURES = (".png", ".svg", ".pdf")
@@ -170,7 +170,8 @@ def _show(report: Report, as_json: bool) -> None:
     if as_json:
         say_json(report)
     else:
-        say(report.headline())
+        for line in report.headlines():
+            say(plain(line))
         say_table(["", *(f">{each.url}" for each in report.servers)], rows(report))
     for warning in warnings(report):
         complain("warning", warning)
@@ -193,7 +194,8 @@ def _draw(path: Path, report: Report, outcomes: Sequence[Sequence[Outcome]]) -> 
     from kvbaton.bench.plot import draw
 
     runs = list(zip((each.url for each in report.servers), outcomes, strict=True))
+    title = "\n".join(map(plain, report.headlines()))
     try:
-        draw(path, report.headline(), runs, report.limits_ms)
+        draw(path, title, runs, report.limits_ms)
     except OSError as error:
         raise KvbatonError(f"cannot write {path}: {error.strerror}") from None

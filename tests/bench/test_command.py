@@ -29,7 +29,7 @@ def test_servers_stand_side_by_side_and_failures_stay_in_the_count(serve, bench)
     good, bad = serve(), serve(troubled, models=[{"id": "[b]x\x1b"}])
     ran = bench(good.url, f"{bad.url.removeprefix('http://')}/v1/", *QUICK, *ANY_PACE)
     table = {cells[0]: cells[1:] for line in ran.out.splitlines() if (cells := re.split(r"  +", line))}
-    assert ran.out.splitlines()[1].split() == [good.url, bad.url]
+    assert ran.out.splitlines()[2].split() == [good.url, bad.url]
     assert table["Model"] == ["tiny", "[b]x"]
     assert (table["Sent"], table["Refused (429)"], table["Failed"]) == (["8", "8"], ["0", "2"], ["0", "1"])
     assert table["Good"] == ["8 (100.0%)", "5 (62.5%)"]
@@ -37,6 +37,13 @@ def test_servers_stand_side_by_side_and_failures_stay_in_the_count(serve, bench)
     assert f"{bad.url}: a request failed, and the run goes on: HTTP 500" in ran.err
     assert "\x1b" not in ran.out + ran.err
     assert ran.status == 0
+
+
+def test_two_servers_fit_80_columns_and_their_models_name_stays_text(serve, bench):
+    server = serve(models=[{"id": "HuggingFaceTB/SmolLM2-135M-Instruct\x1b$_$"}])
+    lines = bench(server.url, server.url, *QUICK).out.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert lines[2] == "HuggingFaceTB/SmolLM2-135M-Instruct $_$ at /v1/completions"
 
 
 def test_a_traces_prefixes_are_shared_within_a_run_and_with_no_other(serve, bench, tmp_path):
@@ -90,10 +97,11 @@ def test_a_count_that_cannot_be_one_is_not_known(serve, bench, count):
 
 
 def test_a_server_that_completes_nothing_is_reported_and_fails_the_command(serve, bench, tmp_path):
-    server = serve(lambda body: refuse(503) if server.load else events(body), models=[{"id": "$x_$"}])
+    server = serve(lambda body: refuse(503) if server.load else events(body), models=[{"id": "$x_$\x1b"}])
     ran = bench(server.url, *QUICK, "--json", "--plot", tmp_path / "a.svg")
     assert (ran.status, ran.results["failed"], ran.results["ttft_ms"]) == (1, 8, None)
-    assert f"{server.url}: 0.0% good" in "".join(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    texts = set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    assert {f"{server.url}: 0.0% good", "$x_$  at /v1/completions"} <= texts
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -43,6 +43,11 @@ def test_a_pipe_gets_one_plain_report_and_json_the_same_workers(start, capsys):
             watch.run(url, key, 0.05, as_json=False)
 
 
+def test_an_engine_is_told_from_a_router(rig):
+    with pytest.raises(KvbatonError, match="give the URL of kvbaton's router"):
+        watch.run(rig.decode.url, None, 0.05, as_json=False)
+
+
 class Terminal:
     def __init__(self, url):
         self.outer, self.inner = pty.openpty()

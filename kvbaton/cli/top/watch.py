@@ -14,7 +14,7 @@ from typing import Self
 from rich.console import Console
 from rich.live import Live
 
-from kvbaton.cli.client import Client
+from kvbaton.cli.client import Client, RefusedError
 from kvbaton.cli.report import say_json
 from kvbaton.cli.top.rates import History, Report
 from kvbaton.cli.top.view import Screen, say_report
@@ -48,7 +48,12 @@ async def _run(client: Client, interval: float, as_json: bool) -> None:
 
 
 async def _read(client: Client, history: History) -> Report:
-    found = await client.get("/fleet?stats=true", FleetStats, _CALL_SECONDS)
+    try:
+        found = await client.get("/fleet?stats=true", FleetStats, _CALL_SECONDS)
+    except RefusedError as error:
+        if error.status == 404:
+            raise KvbatonError(f"{client.url} has no /fleet: give the URL of kvbaton's router") from None
+        raise
     if found.router is None:
         raise KvbatonError(f"the router at {client.url} gives no figures: upgrade it to this version")
     return history.report(found.router, found.workers)
