@@ -65,7 +65,9 @@ class Report(Struct):
             f"{load.requests:,} request{'s' * (load.requests > 1)} {pace}, with a mean of {read:,.0f} "
             f"tokens in and {written:,.0f} out."
         )
-        yield f"A good one has {limits}." + " The run was stopped early." * self.interrupted
+        yield f"A good one has {limits}."
+        if self.interrupted:
+            yield "The run was stopped early."
         if self.alike:
             yield f"{self.servers[0].model[-_LONGEST_NAME:]} at {self.servers[0].endpoint}"
 
