@@ -29,6 +29,11 @@ def one_each(fleet, prompt, **fields):
     return requests
 
 
+def a_stream_each(fleet, prompt, **fields):
+    """It waits for their tokens. The router gives a restarted worker only two more than it has answered."""
+    return [stream.under_way() for stream in one_each(fleet, prompt, **fields)]
+
+
 def links_of(fleet, worker):
     return [pair for pair in fleet.pairs if worker in pair]
 
@@ -44,11 +49,9 @@ def lose_decode(fleet, baseline, fault):
     survivor, victim = fleet.decodes
     fallbacks, before = fleet.router.count("fallbacks"), survivor.received_tokens()
     fleet.pace(0.4, fleet.decodes)
-    streams = [*one_each(fleet, short), *one_each(fleet, chat)]
-    unresumable = one_each(fleet, short, **UNRESUMABLE)
+    streams = [*a_stream_each(fleet, short), *a_stream_each(fleet, chat)]
+    unresumable = a_stream_each(fleet, short, **UNRESUMABLE)
     whole = one_each(fleet, chat, stream=False)
-    for stream in (*streams, *unresumable):
-        stream.under_way()
     until(lambda: victim.state()["running"] == survivor.state()["running"] == 4, "four answers on each")
     fleet.slow_links()
     with fleet.transfers_begun(among=links_of(fleet, victim)):
@@ -81,7 +84,7 @@ def lose_prefill(fleet, baseline, fault):
     fallbacks, failures = fleet.router.count("fallbacks"), fleet.router.count("failures")
     received = fleet.received()
     fleet.pace(0.4, decodes)
-    streams = [stream.under_way() for stream in one_each(fleet, short, **UNRESUMABLE)]
+    streams = a_stream_each(fleet, short, **UNRESUMABLE)
     fleet.slow_links()
     with fleet.transfers_begun(among=links_of(fleet, victim)):
         waiting = one_each(fleet, long)
