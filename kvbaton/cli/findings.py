@@ -121,8 +121,10 @@ def row_of(result: ProbeResult) -> Row:
     )
 
 
-def conclude(rows: Iterable[Row], before: Candidates, after: Candidates) -> Report:
-    """`before` and `after` are the fleet on either side of the probes."""
+def conclude(
+    rows: Iterable[Row], before: Candidates, after: Candidates, cut_short: str | None = None
+) -> Report:
+    """`before` and `after` are the fleet on either side of the probes. `cut_short` ended them early."""
     staying = {each.id for each in after.workers if each.state != "draining"}
     rows = [_excused(row, staying) for row in rows]
     failed = [row for row in rows if row.verdict == "fail"]
@@ -131,7 +133,9 @@ def conclude(rows: Iterable[Row], before: Candidates, after: Candidates) -> Repo
     if failed:
         more = f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""
         reason = f"{failed[0].name} failed{more}: {failed[0].reason}"
-    elif not passed:
+    if cut_short:
+        reason = f"{reason}; then {cut_short}" if reason else cut_short
+    elif not failed and not passed:
         reason = "there is nothing to probe: " + (
             f"{rows[0].name}: {rows[0].reason}" if rows else "no workers"
         )
@@ -158,11 +162,26 @@ def _warnings(rows: Sequence[Row], fleet: Candidates) -> Iterable[str]:
         worst = min(slow, key=lambda row: row.headroom or 0)
         more = f" (and {len(slow) - 1} more)" if len(slow) > 1 else ""
         link, made = rate(worst.bytes_per_second), rate(worst.prefill_bytes_per_second)
-        cure = "kvTransfer.codec c8" if worst.codec == "none" else "router.split auto"
+        cure = "get a faster link"
+        if worst.codec == "none":
+            cure += ", or try kvTransfer.codec c8"
+        elif fleet.split == "always":
+            cure += ", or try router.split auto"
         yield (
             f"the link {worst.name} is too slow for the model{more}: it carries {link} and prefill makes "
-            f"{made} as {worst.codec}, so first tokens wait for the wire; get a faster link, or try {cure}"
+            f"{made} as {worst.codec}, so first tokens wait for the wire; {cure}"
         )
+    serving: dict[tuple[str, str], list[str]] = {}
+    for each in fleet.workers:
+        if each.state == "ready" and each.compatibility and (fleet.splits or each.role == "decode"):
+            serving.setdefault((each.compatibility.model, each.compatibility.weights), []).append(each.id)
+    for (model, weights), ids in serving.items():
+        if others := [found for (name, held), found in serving.items() if name == model and held != weights]:
+            yield (
+                f"two sets of weights serve as {model}, one on {_some(ids)} and one on {_some(others[0])}: "
+                "outside a rollout, give every worker the same"
+            )
+            break
     passed = {name for row in rows if row.verdict == "pass" for name in (row.prefill, row.decode)}
     held = [each for each in fleet.workers if each.id in passed and each.state not in ("ready", "draining")]
     if held:
@@ -175,6 +194,8 @@ def _notes(passed: Sequence[Row], before: Candidates, after: Candidates) -> Iter
     elif any(row.bytes_per_second is None for row in passed):
         yield "the upstream connector keeps no receipts, so it has no figures for bandwidth or codec error"
     timed = [row for row in passed if row.auto_codec]
+    if not timed and any(row.bytes_per_second for row in passed):
+        yield "no link was timed, so the rates are only floors, and a slow link gets no warning"
     free = [row for row in timed if row.auto_codec in ("fast_link", "no_saving") and row.codec == "c8"]
     if free:
         fast = all(row.auto_codec == "fast_link" for row in free)

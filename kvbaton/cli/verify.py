@@ -37,29 +37,37 @@ def run_verify(
 
 
 async def verify(client: Client, only: Collection[str], timed_at_once: int) -> Report:
-    """With `timed_at_once` at 0, no link is timed."""
+    """With `timed_at_once` at 0, no link is timed. A run that is cut short reports what it has."""
     async with client:
         fleet = await _candidates(client)
         pairs, unpaired = choose(fleet, only)
         nodes = {each.id: each.node or each.id for each in fleet.workers}
-        rows: dict[Pair, Row] = {}
+        rows = {pair: Row(*pair, "skip") for pair in pairs}
 
         async def check(pair: Pair) -> None:
             for codec in fleet.codecs if fleet.splits else fleet.codecs[:1]:
-                row = rows[pair] = await _probe(client, pair, codec, timed=False)
+                row = await _probe(client, pair, codec, timed=False)
                 if row.verdict != "pass":
                     if codec != fleet.codecs[0]:
-                        rows[pair] = replace(row, reason=f"only with codec {codec}, {row.reason}")
+                        row = replace(row, reason=f"only with codec {codec}, {row.reason}")
                     break
+            rows[pair] = row
 
         async def time(pair: Pair) -> None:
             rows[pair] = await _probe(client, pair, fleet.codecs[-1], timed=True)
 
-        await _each("Checking", check, pairs, CHECKS_AT_ONCE, lambda pair: set(filter(None, pair)))
-        if timed_at_once:
-            sound = [pair for pair in pairs if rows[pair].verdict == "pass" and rows[pair].bytes_per_second]
-            await _each("Timing", time, sound, timed_at_once, lambda pair: {nodes[n] for n in pair if n})
-        return conclude([*unpaired, *(rows[pair] for pair in pairs)], fleet, await _candidates(client))
+        after, cut_short = fleet, None
+        try:
+            await _each("Checking", check, pairs, CHECKS_AT_ONCE, lambda pair: set(filter(None, pair)))
+            if timed_at_once:
+                sound = [pair for pair, row in rows.items() if row.verdict == "pass" and row.bytes_per_second]
+                await _each("Timing", time, sound, timed_at_once, lambda pair: {nodes[n] for n in pair if n})
+            after = await _candidates(client)
+        except KvbatonError as error:
+            cut_short = str(error)
+        except asyncio.CancelledError:  # as asyncio delivers Ctrl-C
+            cut_short = "it was interrupted"
+        return conclude([*unpaired, *rows.values()], fleet, after, cut_short)
 
 
 async def _candidates(client: Client) -> Candidates:

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from kvbaton.protocol.descriptor import Compatibility, Role
-from kvbaton.protocol.transfer import Codec
+from kvbaton.protocol.transfer import Codec, Split
 
 PROBE_PATH = "/probe"
 CANDIDATES_PATH = "/probe/workers"
@@ -54,6 +54,10 @@ class Candidate(msgspec.Struct, frozen=True):
 class Candidates(msgspec.Struct, frozen=True):
     """All that is needed to choose the probes that prove a fleet."""
 
-    splits: bool
+    split: Split
     codecs: tuple[Codec, ...]  # all that the router may use
     workers: list[Candidate]
+
+    @property
+    def splits(self) -> bool:
+        return self.split != "never"

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import signal
 
 import pytest
 import typer
 from msgspec.structs import replace
 
+from kvbaton.cli.client import Client
 from kvbaton.cli.commands.verify import verify as command
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.transfer import Receipt
@@ -96,13 +98,51 @@ def test_two_revisions_pass_and_the_old_one_may_drain(start, verify):
     rig = start(
         *([FakeWorker(role), FakeWorker(role, compatibility=RETRAINED)] for role in ("prefill", "decode"))
     )
-    assert verify(rig)["verdicts"] == {("prefill-0", "decode-0"): "pass", ("prefill-1", "decode-1"): "pass"}
+    report = verify(rig, "--quick")
+    assert report["verdicts"] == {("prefill-0", "decode-0"): "pass", ("prefill-1", "decode-1"): "pass"}
+    assert "one on prefill-0, decode-0 and one on prefill-1, decode-1" in report["warnings"][0]
+    assert report["notes"][0].startswith("no link was timed")
     (p0, p1), (d0, d1) = rig.prefills, rig.decodes
     rig.enrol(p0=p0, d0=(d0, "draining"), p1=p1, d1=(d1, "unverified"))
     report = verify(rig)
     assert report["verdicts"] == {("p0", None): "skip", (None, "d0"): "skip", ("p1", "d1"): "pass"}
     assert report["verdict"] == "pass"
     assert "passed, but out of rotation: d1 (unverified)" in report["warnings"]
+
+
+def test_other_weights_are_noticed_where_nothing_is_split(start, verify):
+    rig = start(0, [FakeWorker("decode"), FakeWorker("decode", compatibility=RETRAINED)], split="never")
+    (warning,) = verify(rig)["warnings"]
+    assert "one on decode-0 and one on decode-1" in warning
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(KvbatonError("cannot reach it"), "cannot reach it"), (None, "it was interrupted")]
+)
+def test_a_run_that_is_cut_short_reports_what_it_found(start, verify, monkeypatch, fault, cause):
+    rig, post = start(1, 3), Client.post
+    rig.decodes[0].habit = fake.fail_transfer("cut link")
+
+    async def until_the_third(client, path, body, *rest):
+        if body["decode"] == "decode-2":
+            if fault:
+                raise fault
+            signal.raise_signal(signal.SIGINT)
+            await asyncio.sleep(30)
+        return await post(client, path, body, *rest)
+
+    monkeypatch.setattr(Client, "post", until_the_third)
+    report = verify(rig)
+    assert list(report["verdicts"].values()) == ["fail", "pass", "skip"]
+    assert report["reason"].startswith("prefill-0 -> decode-0 failed: ")
+    assert report["reason"].endswith(f"; then {cause}")
+
+
+@pytest.mark.parametrize(("split", "cure"), [("always", "try router.split auto"), ("auto", "a faster link")])
+def test_auto_is_advised_only_where_it_is_not_set(start, verify, split, cure):
+    rig = start(split=split)
+    rig.decode.receipt = SLOW
+    assert verify(rig)["warnings"][0].endswith(cure)
 
 
 def test_a_worker_that_leaves_during_its_probe_is_no_failure(start, verify):

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 
 from kvbaton.protocol.descriptor import Role
 from kvbaton.protocol.probe import CANDIDATES_PATH, PROBE_PATH, Candidate, Candidates
-from kvbaton.protocol.transfer import Codec
+from kvbaton.protocol.transfer import Codec, Split
 from kvbaton.router.answering.dispatch import Dispatcher
 from kvbaton.router.answering.probe import probe, probe_alone
 from kvbaton.router.door.asgi import read_body
@@ -20,11 +20,12 @@ from kvbaton.router.workers.member import Member
 
 def add_probe_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
     fleet = dispatcher.fleet
+    split: Split = "auto" if dispatcher.meter.chooses_route else "always" if dispatcher.splits else "never"
 
     @app.get(CANDIDATES_PATH)
     async def candidates() -> Response:
         workers = [_candidate(member) for member in fleet.members.values()]
-        return _json(Candidates(dispatcher.splits, dispatcher.meter.codecs, workers))
+        return _json(Candidates(split, dispatcher.meter.codecs, workers))
 
     @app.post(PROBE_PATH)
     async def probe_pair(request: Request) -> Response:
