@@ -239,9 +239,11 @@ def _wish(policy: Policy, samples: Sequence[Sample], replicas: Replicas) -> tupl
                 f"its need has risen from {first} to {last} in {2 * span:.0f} s, "
                 f"and a replica takes {startup:.0f} s to start"
             )
-    need, _, evidence = next(
-        each.estimate for each in reversed(samples) if each.estimate.need.replicas >= enough
-    )
+    # The figures that are told are those of the latest poll that needed this count, and not of a worse one.
+    told = min(reversed(samples), key=lambda each: abs(each.estimate.need.replicas - enough))
+    need, _, evidence = told.estimate
+    if told.at < now:
+        evidence = f"as of {now - told.at:.0f} s ago, {evidence}"
     hopeless = "" if need.reachable else ", though even an idle replica misses that target"
     return enough, f"{evidence}, and the limit is the {need.limit}{hopeless}"
 

@@ -99,6 +99,14 @@ def test_what_bursts_take_is_kept_between_them_and_is_more_than_a_level_load_tak
     assert fleet.counts[0] > Fleet().run(PROMPTS, 300).counts[0]
 
 
+def test_a_step_gives_the_figures_that_set_its_count():
+    fleet = (
+        Fleet(3, 1).run(Load(rate=10, prompt=2000), 100).run(PROMPTS, 25).run(replace(PROMPTS, rate=90), 5)
+    )
+    (why,) = told(fleet)
+    assert "as of 5 s ago, 30,000 prompt tokens arrive" in why
+
+
 def test_a_short_window_does_not_take_most_of_its_load_for_a_burst():
     fleet = Fleet(4, 1, window=30)
     for _ in range(10):
