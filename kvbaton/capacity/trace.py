@@ -1,9 +1,11 @@
 """Traces of requests, in Mooncake's format (JSON lines) or Azure's (CSV)."""
 
-import csv
+import gzip
 import io
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +14,15 @@ from typing import Annotated
 import msgspec
 from charset_normalizer import from_bytes
 
+from kvbaton.capacity import table
 from kvbaton.capacity.timestamps import seconds_of
 from kvbaton.errors import KvbatonError
 
 MOONCAKE_BLOCK_TOKENS = 512
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
-_MOST_TITLE_LINES = 1000
+_MOST_TOKENS = 10**9
+_DAY = 86400
+_LONGEST_PAUSE = 360 * _DAY
 # A count of tokens is whole, so a mark before three digits groups thousands, and any other is decimal.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*([.,]0\d?)?")
 _JSON = re.compile(r"""(?:^|\r)[ \t]*\[?[ \t]*\{\s*["']""", re.MULTILINE)
@@ -38,66 +43,129 @@ class Trace:
 
 
 class _MooncakeRow(msgspec.Struct):
-    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e18)]  # milliseconds
-    input_length: Annotated[int, msgspec.Meta(ge=1)]
-    output_length: Annotated[int, msgspec.Meta(ge=0)]
-    hash_ids: list[int] = []
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=3e18)]  # milliseconds
+    input_length: Annotated[int, msgspec.Meta(ge=1, le=_MOST_TOKENS)]
+    output_length: Annotated[int, msgspec.Meta(ge=0, le=_MOST_TOKENS)]
+    hash_ids: list[int] | None = None
+
+
+_FIELDS = {table.name_of(name): name for name in (*_AZURE_COLUMNS, *_MooncakeRow.__struct_fields__)}
 
 
 def read(path: Path) -> Trace:
     """The format is told from the content. Rows may be in any order."""
     try:
-        text = from_bytes(path.read_bytes()).best()
+        data = path.read_bytes()
+        text = from_bytes(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).best()
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise KvbatonError(f"{path} is a damaged gzip file: {error}.") from error
     except OSError as error:
         raise KvbatonError(f"Cannot read the trace {path}: {error.strerror}.") from error
     try:
         if text is None:
-            raise ValueError("is not text: give a trace as JSON lines or CSV, not compressed")
+            raise ValueError("is not text: give a trace as JSON lines or CSV, plain or in gzip")
         # Files that were joined have a byte-order mark in the middle, and a pasted one may have its fence.
-        content = re.sub(r"(?m)^```\w*(?=\r?$)", "", str(text).replace("\ufeff", ""))
+        content = re.sub(r"(?m)^```\w*(?=\r?$)", "", str(text).replace("\ufeff", "")).rstrip("\x1a")
         if not content.strip():
             raise ValueError("is empty")
-        is_json = _JSON.search(content)
-        arrivals = sorted((_mooncake if is_json else _azure)(content), key=lambda arrival: arrival.at)
-        if not arrivals:
-            raise ValueError("has no requests")
+        arrivals = _in_order(dict(_arrivals(content)))
+    except table.NoHeaderError as nearest:
+        lacks = (
+            f"neither Mooncake's JSON lines nor a header with Azure's columns, {', '.join(_AZURE_COLUMNS)}"
+        )
+        raise KvbatonError(f"{path} has {lacks}: {nearest}".removesuffix(": ") + ".") from None
     except ValueError as error:
         raise KvbatonError(f"{path} {error}.") from error
     return Trace([msgspec.structs.replace(each, at=each.at - arrivals[0].at) for each in arrivals])
 
 
-def _mooncake(text: str) -> Iterator[Arrival]:
+def _arrivals(text: str) -> Iterator[tuple[int, Arrival]]:
+    """Each with its line."""
+    if not _JSON.search(text):
+        return _azure(table.rows(text, _AZURE_COLUMNS))
+    objects = dict(_objects(text))
+    if all("ContextTokens" in each and "input_length" not in each for each in objects.values()):
+        keys = ("timestamp", *_AZURE_COLUMNS[1:])
+        return _azure({line: [str(each.get(key, "")) for key in keys] for line, each in objects.items()})
+    return _mooncake(objects)
+
+
+def _in_order(arrivals: Mapping[int, Arrival]) -> list[Arrival]:
+    if not (lines := sorted(arrivals, key=lambda line: arrivals[line].at)):
+        raise ValueError("has no requests")
+    # A time that was missing is often saved as 1970, or as the year 1.
+    for earlier, later in itertools.pairwise(lines):
+        if (pause := arrivals[later].at - arrivals[earlier].at) > _LONGEST_PAUSE:
+            raise ValueError(
+                f"line {earlier} is {pause / _DAY:,.0f} days before line {later}, with no request between "
+                "them: mend the time that is wrong"
+            )
+    return [arrivals[line] for line in lines]
+
+
+def _objects(text: str) -> Iterator[tuple[int, dict[str, object]]]:
+    """Each line's fields, under the formats' own spelling of their names."""
     begun = False
-    parents: dict[int, tuple[int | None, int]] = {}  # the id before each, and the line that first had it
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        begun = begun or bool(re.search(r"""\{\s*(["']|$)""", line))  # what comes before is a title
+        # What comes before an object's start, or the end of one that was cut, is a title.
+        begun = begun or bool(re.search(r"""\{\s*(["']|$)|^[^{]*\}\s*$""", line))
         if re.match(r"\s*\[\s*(\{|$)", line):
             raise ValueError(f"line {number} begins a JSON array: give one request a line, with no array")
         if not begun or not line.strip():
             continue
         try:
-            fields = msgspec.json.decode(line, type=dict[str, object])
-            row = msgspec.convert({k.lower(): v for k, v in fields.items()}, _MooncakeRow, strict=False)
-        except msgspec.DecodeError as error:
-            raise ValueError(f"line {number} is not one request in Mooncake's format: {error}") from error
+            written = msgspec.json.decode(line, type=dict[str, object])
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ValueError(f"line {number} is not one request as a JSON object: {error}") from error
+        fields: dict[str, object] = {}
+        for key, value in written.items():
+            if fields.setdefault(name := _FIELDS.get(table.name_of(key), key), value) != value:
+                raise ValueError(f"line {number} has two fields named {name}: keep one")
+        yield number, fields
+
+
+def _mooncake(objects: Mapping[int, Mapping[str, object]]) -> Iterator[tuple[int, Arrival]]:
+    rows = {number: _mooncake_row(number, fields) for number, fields in objects.items()}
+    earliest = min(rows, key=lambda number: rows[number].timestamp)
+    if 1e9 <= (stamp := rows[earliest].timestamp) < 3e9:
+        raise ValueError(
+            f"line {earliest} has the timestamp {stamp:.15g}, which may be seconds since 1970 or "
+            "milliseconds: give milliseconds, since 1970 or since the first request"
+        )
+    parents: dict[int, tuple[int | None, int]] = {}  # the id before each, and the line that first had it
+    for number, row in rows.items():
+        ids = row.hash_ids or []
         whole, rest = divmod(row.input_length, MOONCAKE_BLOCK_TOKENS)
-        if len(row.hash_ids) not in (0, whole, whole + bool(rest)):
+        if len(ids) not in (0, whole, whole + bool(rest)):
             raise ValueError(
-                f"line {number} has {len(row.hash_ids)} hash_ids for {row.input_length} tokens: "
+                f"line {number} has {len(ids)} hash_ids for {row.input_length} tokens: "
                 f"give one for each {MOONCAKE_BLOCK_TOKENS}"
             )
-        blocks = tuple(row.hash_ids[:whole])
+        blocks = tuple(ids[:whole])
         for parent, block in zip((None, *blocks), blocks, strict=False):
             if (first := parents.setdefault(block, (parent, number)))[0] != parent:
                 raise ValueError(
                     f"line {number} has the hash id {block} after other blocks than line {first[1]}: "
                     "an id must stand for its block and all before it"
                 )
-        yield Arrival(row.timestamp / 1000, row.input_length, row.output_length, blocks)
+        # Beyond any date in milliseconds are the microseconds and nanoseconds since 1970.
+        in_a_second = 1e9 if row.timestamp >= 1e18 else 1e6 if row.timestamp >= 1e15 else 1e3
+        yield number, Arrival(row.timestamp / in_a_second, row.input_length, row.output_length, blocks)
 
 
-def _azure(text: str) -> Iterator[Arrival]:
-    rows = dict(_table(text))
+def _mooncake_row(line: int, fields: Mapping[str, object]) -> _MooncakeRow:
+    if "hash_ids" not in fields:  # it is optional, so a slip in its name would lose every shared prefix
+        for key, value in fields.items():
+            if "hash" in key.lower() and isinstance(value, list):
+                raise ValueError(f"line {line} has {key[:40]!r} and no hash_ids: rename it, or drop it")
+    try:
+        return msgspec.convert(fields, _MooncakeRow, strict=False)
+    except msgspec.ValidationError as error:
+        hint = ": give its time in milliseconds" if "$.timestamp" in str(error) else ""
+        raise ValueError(f"line {line} is not one request in Mooncake's format: {error}{hint}") from error
+
+
+def _azure(rows: Mapping[int, Sequence[str]]) -> Iterator[tuple[int, Arrival]]:
     counts = [(number, cell) for number, cells in rows.items() for cell in cells[1:]]
     marked = [(number, cell) for number, cell in counts if _GROUPED.fullmatch(cell)]
     if marked and all(re.fullmatch(r"\d+[.,]000", cell) for _, cell in marked):
@@ -107,60 +175,17 @@ def _azure(text: str) -> Iterator[Arrival]:
         )
     times = seconds_of({number: cells[0] for number, cells in rows.items()})
     for number, (_, prompt, answer) in rows.items():
-        yield Arrival(times[number], _count(number, 1, prompt, least=1), _count(number, 2, answer, least=0))
-
-
-def _table(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line, and its cells of `_AZURE_COLUMNS`."""
-    lines = io.StringIO(text, newline=None).readlines()
-    start, delimiter, header = _header(lines)
-    if twice := [name for name in _AZURE_COLUMNS if header.count(name.lower()) > 1]:
-        raise ValueError(f"line {start} has two columns named {twice[0]}: keep one")
-    columns = [header.index(name.lower()) for name in _AZURE_COLUMNS]
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    number = start + 1  # where the next row begins
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            # Files that were joined have the header again.
-            if any(cells) and not (_name(cells[0]) == header[0] and list(map(_name, cells)) == header):
-                if len(cells) <= max(columns) or any(cells[len(header) :]):
-                    raise ValueError(
-                        f"line {number} has {len(cells)} cells, and its header has {len(header)}"
-                    )
-                yield number, [cells[column] for column in columns]
-            number = start + reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {number} is not CSV: {error}") from error
-
-
-def _header(lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    """Its line, the delimiter that yields it, and its names. A title above it need not be CSV."""
-    nearest = ""
-    for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1):
-        for delimiter in ",;\t|":
-            with suppress(csv.Error):
-                names = list(map(_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))))
-                if not (missing := [name for name in _AZURE_COLUMNS if name.lower() not in names]):
-                    return number, delimiter, names
-                if len(missing) < len(_AZURE_COLUMNS):
-                    nearest = f": line {number} lacks {' and '.join(missing)}"
-    columns = ", ".join(_AZURE_COLUMNS)
-    raise ValueError(
-        f"has neither Mooncake's JSON lines nor a header with Azure's columns, {columns}{nearest}"
-    )
-
-
-def _name(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell).lower()
+        lengths = _count(number, 1, prompt, least=1), _count(number, 2, answer, least=0)
+        yield number, Arrival(times[number], *lengths)
 
 
 def _count(line: int, column: int, cell: str, least: int) -> int:
     grouped = _GROUPED.fullmatch(cell)
     with suppress(ValueError):
         count = float((cell.replace(grouped[1], "") if grouped else cell).replace(",", "."))
-        if count.is_integer() and count >= least:
+        if count.is_integer() and least <= count <= _MOST_TOKENS:
             return int(count)
     raise ValueError(
-        f"line {line} has {cell[:40]!r} for {_AZURE_COLUMNS[column]}: give a whole number, {least} or more"
+        f"line {line} has {cell[:40]!r} for {_AZURE_COLUMNS[column]}: "
+        f"give a whole number, {least} or more, up to {_MOST_TOKENS:,}"
     )
