@@ -170,6 +170,14 @@ def test_a_tiny_terminal_breaks_nothing(width, height):
     assert max(map(cell_len, lines_of(Screen("http://chat", CROWD), width, height))) <= width
 
 
+@pytest.mark.parametrize("name", ["decode-0", "a-long-deployment-name-decode-0"])
+def test_80_columns_have_what_a_diagnosis_needs_and_the_footer_names_no_other(name):
+    report = after(*([row(name, engine(at))] for at in (1, 3)))
+    lines = lines_of(Screen("http://chat", report), 80, 24)
+    assert {"BUSY", "BACKLOG", "CACHE", "WAIT", "GAP50", "HITS", "HAND/S"} <= set(lines[2].split())
+    assert lines[-1] == 'With several routers, "This router" and BACKLOG count only one.'
+
+
 def test_a_servers_text_stays_text():
     hostile = "[bold]\x1b[2J:smile:\n"
     report = History().report(

@@ -17,7 +17,6 @@ _UNKNOWN = "-"
 _GAP = 2  # between columns
 _FULL = 0.9  # of a cache, from which it is coloured
 _SHORTEST_NAME = 12
-_ONE_ROUTER = 'With several routers, "This router", INFLIGHT and BACKLOG count only one.'
 
 
 def amount(value: float | None) -> str:
@@ -57,19 +56,19 @@ class _Column(NamedTuple):
 
 _COLUMNS = (
     _Column(">INFLIGHT", 12, lambda f: amount(f.inflight)),
-    _Column(">BACKLOG", 9, lambda f: amount(f.backlog_tokens)),
-    _Column(">RUN", 2, lambda f: amount(f.running)),
+    _Column(">BACKLOG", 3, lambda f: amount(f.backlog_tokens)),
+    _Column(">RUN", 7, lambda f: amount(f.running)),
     _Column(">WAIT", 1, lambda f: amount(f.waiting)),
-    _Column(">BUSY", 7, lambda f: _percent(f.busy)),
+    _Column(">BUSY", 2, lambda f: _percent(f.busy)),
     _Column(">CACHE", 0, lambda f: _marked(_percent(f.cache_used), "yellow", (f.cache_used or 0) >= _FULL)),
-    _Column(">HITS", 4, lambda f: _percent(f.cache_hits)),
+    _Column(">HITS", 5, lambda f: _percent(f.cache_hits)),
     _Column(">REQ/S", 14, lambda f: amount(f.requests_per_second)),
-    _Column(">IN/S", 8, lambda f: amount(f.computed_tokens_per_second)),
-    _Column(">OUT/S", 6, lambda f: amount(f.generated_tokens_per_second)),
-    _Column(">HAND/S", 5, lambda f: amount(f.handovers_per_second)),
+    _Column(">IN/S", 9, lambda f: amount(f.computed_tokens_per_second)),
+    _Column(">OUT/S", 8, lambda f: amount(f.generated_tokens_per_second)),
+    _Column(">HAND/S", 6, lambda f: amount(f.handovers_per_second)),
     _Column(">FAIL/S", 13, lambda f: _marked(amount(n := f.failed_handovers_per_second), "red", n)),
     _Column(">BYTES/S", 11, lambda f: amount(f.wire_bytes_per_second)),
-    _Column(">GAP50", 3, lambda f: duration(f.token_gap_seconds.p50 if f.token_gap_seconds else None)),
+    _Column(">GAP50", 4, lambda f: duration(f.token_gap_seconds.p50 if f.token_gap_seconds else None)),
     _Column(">GAP99", 10, lambda f: duration(f.token_gap_seconds.p99 if f.token_gap_seconds else None)),
 )
 _HEADERS = ("WORKER", "STATE", *(column.header for column in _COLUMNS), "NODE")
@@ -80,7 +79,13 @@ def say_report(url: str, report: Report) -> None:
     for line in _heading(url, report):
         say(line.plain)
     say_table(_HEADERS, _rows(report, _in_order(report.workers)))
-    say(_ONE_ROUTER)
+    say(_one_router(_HEADERS))
+
+
+def _one_router(headers: Sequence[str]) -> str:
+    own = [name for name in ("INFLIGHT", "BACKLOG") if f">{name}" in headers]
+    names = " and ".join(", ".join(['"This router"', *own]).rsplit(", ", 1))
+    return f"With several routers, {names} count{'' if own else 's'} only one."
 
 
 @dataclass(frozen=True)
@@ -102,14 +107,15 @@ class Screen:
         room -= len(lines)
         shown = report.workers if len(report.workers) <= room else _foremost(report.workers, room - 1)
         yield from lines
-        grid = table(*_narrowed(_rows(report, _in_order(shown)), width))
+        headers, rows = _narrowed(_rows(report, _in_order(shown)), width)
+        grid = table(headers, rows)
         grid.style = "dim" if self.trouble else ""
         for column in grid.columns:
             column.no_wrap, column.overflow = True, "crop"
         yield grid
         if room > len(shown):
             left = len(report.workers) - len(shown)
-            note = f"{left} more workers, which --json or a pipe lists." if left else _ONE_ROUTER
+            note = f"{left} more workers, which --json or a pipe lists." if left else _one_router(headers)
             yield Text(note, "dim", no_wrap=True, overflow="crop")
 
 
