@@ -43,7 +43,8 @@ class Dialect:
         salt = secrets.token_hex(8)
         for number, arrival in enumerate(trace.arrivals):
             prompt = prompts.prompt(arrival, number, trace.block_tokens, salt, self.added_tokens)
-            yield Request(arrival.at, self.body(prompt, max(1, arrival.answer_tokens)))
+            tokens = max(1, arrival.answer_tokens)
+            yield Request(arrival.at, self.body(prompt, tokens), tokens)
 
 
 class NotServedError(Exception):

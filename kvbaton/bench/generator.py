@@ -23,6 +23,7 @@ _MOST_FILES = 2**16
 class Request(NamedTuple):
     at: float  # seconds after the start
     body: bytes  # JSON that asks for a stream
+    answer_tokens: int | None = None  # that it asks for
 
 
 class Generator:
@@ -57,15 +58,17 @@ class Generator:
                 while (now := time.perf_counter()) < due or now > rested + _TURN_SECONDS:
                     await asyncio.sleep(max(0, due - now))
                     rested = time.perf_counter()
-                clients.create_task(self._ask(request.body, due))
+                clients.create_task(self._ask(request, due))
         return self.outcomes
 
-    async def _ask(self, body: bytes, due: float) -> None:
-        self.outcomes.append(outcome := Outcome(due, time.perf_counter()))
+    async def _ask(self, request: Request, due: float) -> None:
+        self.outcomes.append(outcome := Outcome(due, time.perf_counter(), asked_tokens=request.answer_tokens))
         try:
             async with (
                 asyncio.timeout(self._timeout) as limit,
-                self._session.post(self._url, data=body, headers=_HEADERS, allow_redirects=False) as response,
+                self._session.post(
+                    self._url, data=request.body, headers=_HEADERS, allow_redirects=False
+                ) as response,
             ):
                 outcome.status, outcome.headers = response.status, response.headers
                 await (self._read if response.status == 200 else _read_error)(response, outcome)

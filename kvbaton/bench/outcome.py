@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Mapping, MutableSequence
+from collections.abc import Mapping, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -34,6 +34,7 @@ class Outcome:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     completion_tokens: int | None = None
+    asked_tokens: int | None = None  # the most that the request allowed, where the generator is told
     body: bytes = b""  # only where the generator is told to keep it
 
     @property
@@ -49,8 +50,13 @@ class Outcome:
         return self.ended - self.due
 
     @property
+    def known_tokens(self) -> int | None:
+        """Of the answer. One that ends for its length has those asked for, however many events held them."""
+        return self.completion_tokens or (self.asked_tokens if self.finish_reason == "length" else None)
+
+    @property
     def answer_tokens(self) -> int:
-        return self.completion_tokens or len(self.tokens)
+        return self.known_tokens or len(self.tokens)
 
     @property
     def per_token(self) -> float | None:
@@ -93,6 +99,7 @@ class Reader:
 
     def __init__(self, outcome: Outcome) -> None:
         self._outcome, self._rest, self._done = outcome, b"", False
+        self._empty: set[int] = set()  # the places in `tokens` of events with no text
 
     def feed(self, data: bytes, now: float) -> None:
         *lines, self._rest = (self._rest + data).split(b"\n")
@@ -108,6 +115,18 @@ class Reader:
             raise BadAnswerError("the answer is no stream of tokens")
         if not (self._outcome.finish_reason or self._done):
             raise BadAnswerError("the stream ended before the answer did")
+        if self._empty:
+            self._outcome.tokens = array("d", self._without_keep_alives())
+
+    def _without_keep_alives(self) -> Sequence[float]:
+        """An event with no text is a special token or a gateway's keep-alive. Only the count can tell."""
+        times, count = self._outcome.tokens, self._outcome.known_tokens
+        texts = [place for place in range(len(times)) if place not in self._empty]
+        if count == len(times):
+            return times
+        if not texts:
+            return times[-count:] if count else times
+        return [times[place] for place in texts] if count and count < len(times) else times[texts[0] :]
 
     def _event(self, payload: bytes, now: float) -> None:
         outcome = self._outcome
@@ -130,7 +149,12 @@ class Reader:
         choice = event.choices[0]
         if choice.finish_reason in ("abort", "error"):
             raise BadAnswerError(f"the stream broke off: its finish_reason is {choice.finish_reason}")
-        if _has_tokens(choice) or (choice.finish_reason and not outcome.tokens):
+        delta = choice.delta or {}
+        if choice.text or any(value for name, value in delta.items() if name != "role"):
+            outcome.tokens.append(now)
+        # An event that only opens a chat is no token, nor is one that only ends an answer with text.
+        elif len(self._empty) == len(outcome.tokens) if choice.finish_reason else not delta.get("role"):
+            self._empty.add(len(outcome.tokens))
             outcome.tokens.append(now)
         outcome.ended, outcome.finish_reason = now, choice.finish_reason or ""
 
@@ -138,14 +162,6 @@ class Reader:
 def count_of(said: object, least: int = 1) -> int | None:
     """A server's count of tokens. What cannot be one, such as -1, is not known."""
     return said if isinstance(said, int) and least <= said <= _MOST_TOKENS else None
-
-
-def _has_tokens(choice: _Choice) -> bool:
-    """A special token has no text. But neither has the event that opens a chat, nor one that only ends it."""
-    delta = choice.delta or {}
-    if choice.text or any(value for name, value in delta.items() if name != "role"):
-        return True
-    return not (delta.get("role") or choice.finish_reason)
 
 
 def complaint(body: bytes) -> str:

@@ -40,6 +40,11 @@ class Offered(Struct):
             sum(now != was for now, was in zip(arrivals, (whole or load).arrivals, strict=True)),
         )
 
+    @property
+    def pace(self) -> str:
+        span = f"in {self.span_s:,.1f} s" if self.span_s else "at once"
+        return f"{self.requests:,} request{'s' * (self.requests > 1)} {span}"
+
 
 class Result(Struct):
     url: str
@@ -58,13 +63,9 @@ class Report(Struct):
     def headlines(self) -> Iterator[str]:
         """Each is short enough for a terminal of 80 columns, as a rule."""
         load = self.load
-        pace = f"in {load.span_s:,.1f} s" if load.span_s else "at once"
         limits = " and ".join(f"{name} within {ms:g} ms" for name, ms in self.limits_ms.items())
         read, written = (tokens / load.requests for tokens in (load.input_tokens, load.output_tokens))
-        yield (
-            f"{load.requests:,} request{'s' * (load.requests > 1)} {pace}, with a mean of {read:,.0f} "
-            f"tokens in and {written:,.0f} out."
-        )
+        yield f"{load.pace}, with a mean of {read:,.0f} tokens in and {written:,.0f} out."
         yield f"A good one has {limits}."
         if self.interrupted:
             yield "The run was stopped early."
@@ -123,9 +124,11 @@ def warnings(report: Report) -> Iterator[str]:
 def _warnings(server: Result, load: Offered) -> Iterator[str]:
     found = server.results
     for cause, count in found.errors.items():
-        yield f"{count:,} failed: {cause}"
-    if others := found.failed - sum(found.errors.values()):
-        yield f"{others:,} failed in other ways"
+        yield f"{count:,} {'refused' if cause.startswith('HTTP 429') else 'failed'}: {cause}"
+    if others := found.failed + found.refused - sum(found.errors.values()):
+        yield f"{others:,} failed or were refused in other ways"
+    if found.estimated:
+        yield f"it did not count the tokens of {found.estimated:,} answers: tpot and tokens/s are estimates"
     if found.short:
         why = "though they asked for ignore_eos" if server.ignore_eos else "since it does not take ignore_eos"
         yield f"{found.short:,} answers ended early, {why}, so its load was lighter"

@@ -38,6 +38,7 @@ class Summary(Struct):
     failed: int
     unfinished: int  # when the run was stopped
     short: int  # completed with fewer tokens than were asked for
+    estimated: int  # completed with no count from the server, and not as one event for each token asked for
     good: int  # completed within the limits
     good_share: float  # of all that were sent
     request_goodput: float
@@ -52,7 +53,7 @@ class Summary(Struct):
     tpot_ms: Spread | None
     e2el_ms: Spread | None
     send_lag_ms: Spread | None  # how late the generator was, which the latencies include
-    errors: dict[str, int]  # the commonest causes of failure
+    errors: dict[str, int]  # the commonest causes of failure and refusal
 
 
 def percentile(values: Sequence[float], rank: float) -> float:
@@ -99,7 +100,10 @@ def summarize(
         refused=states["refused"],
         failed=states["failed"],
         unfinished=states["unfinished"],
-        short=sum(_is_short(one, asked) for one, asked in done),
+        short=sum(one.answer_tokens < asked.answer_tokens for one, asked in done),
+        estimated=sum(
+            not one.completion_tokens and len(one.tokens) != asked.answer_tokens for one, asked in done
+        ),
         good=good,
         good_share=good / len(outcomes),
         request_goodput=good / seconds,
@@ -111,16 +115,8 @@ def summarize(
         cached_input_tokens=sum(cached) if cached else None,
         **{f"{name}_ms": _spread(samples) for name, samples in latencies(outcomes).items()},
         send_lag_ms=_spread([one.sent - one.due for one in outcomes]),
-        errors=dict(
-            Counter(one.error for one in outcomes if one.state == "failed").most_common(_MOST_ERRORS)
-        ),
+        errors=dict(Counter(one.error for one in outcomes if one.error).most_common(_MOST_ERRORS)),
     )
-
-
-def _is_short(one: Outcome, asked: Arrival) -> bool:
-    # With no count from the server, fewer events may only mean several tokens in each.
-    uncounted = one.completion_tokens is None and one.finish_reason == "length"
-    return one.answer_tokens < asked.answer_tokens and not uncounted
 
 
 def _spread(seconds: Sequence[float]) -> Spread | None:

@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import os
 import signal
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,7 @@ class Settings:
 class _Model(msgspec.Struct):
     id: str
     max_model_len: object = None
+    parent: object = None  # of a LoRA adapter, which lists no length of its own
 
 
 class _Models(msgspec.Struct):
@@ -76,8 +78,11 @@ async def meet(client: Client, model: str | None, *, chat: bool = False, timeout
         raise KvbatonError(
             f"{client.url}{error.path} does not serve a short request ({error}){hint}"
         ) from None
-    context = next((each.max_model_len for each in listed if each.id == name), None)
-    return Server(client, found, count_of(context, least=2))
+    names_of_it = [name, *(each.parent for each in listed if each.id == name)]
+    lengths = (
+        count_of(each.max_model_len, least=2) for of in names_of_it for each in listed if each.id == of
+    )
+    return Server(client, found, next(filter(None, lengths), None))
 
 
 def compare(urls: Sequence[str], load: Trace, settings: Settings) -> int:
@@ -93,12 +98,16 @@ def compare(urls: Sequence[str], load: Trace, settings: Settings) -> int:
             summary = summarize(outcomes, session.load.arrivals, settings.limits_ms)
             form = server.dialect
             report.servers.append(Result(server.client.url, form.model, form.path, form.ignore_eos, summary))
-        _show(report, settings.as_json)
-        if settings.plot:
-            _draw(settings.plot, report, [outcomes for _, outcomes in runs])
+        try:  # the plot first, so that it is kept whatever becomes of standard output
+            if settings.plot:
+                _draw(settings.plot, report, [outcomes for _, outcomes in runs])
+        finally:
+            _show(report, settings.as_json)
     if session.signal:
         return 128 + session.signal
-    return 0 if all(each.results.completed for each in report.servers) else 1
+    for url in (idle := [each.url for each in report.servers if not each.results.completed]):
+        complain("error", f"{url} completed no request")
+    return 1 if idle else 0
 
 
 class _Session:
@@ -148,7 +157,8 @@ class _Session:
         route, timeout = url + server.dialect.path, self._settings.timeout
         generator = Generator(server.client.session, route, timeout=timeout, on_end=ended)
         self.runs.append((server, generator.outcomes))
-        with progress(f"{url}, {self.offered.span_s:,.0f} s of arrivals", self.offered.requests) as step:
+        print(f"Sending {url} {self.offered.pace}.", file=sys.stderr, flush=True)
+        with progress(url, self.offered.requests) as step:
             await generator.run(server.dialect.requests(self.load))
 
     def _fit(self, context: int | None) -> None:
@@ -167,12 +177,18 @@ class _Session:
 
 
 def _show(report: Report, as_json: bool) -> None:
-    if as_json:
-        say_json(report)
-    else:
-        for line in report.headlines():
-            say(plain(line))
-        say_table(["", *(f">{each.url}" for each in report.servers)], rows(report))
+    try:
+        if as_json:
+            say_json(report)
+        else:
+            for line in report.headlines():
+                say(plain(line))
+            say_table(["", *(f">{each.url}" for each in report.servers)], rows(report))
+    except OSError as error:
+        # Or Python would try the same bytes again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise KvbatonError(f"cannot write the report: {error.strerror}") from None
     for warning in warnings(report):
         complain("warning", warning)
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from kvbaton.cli.commands.bench import bench
+from kvbaton.cli.commands.bench import BenchCommand, bench
 from kvbaton.cli.commands.calibrate import calibrate
 from kvbaton.cli.commands.operator import operator
 from kvbaton.cli.commands.plan import plan
@@ -33,7 +33,7 @@ app.command()(render)
 app.command()(calibrate)
 app.command()(top)
 app.command()(verify)
-app.command()(bench)
+app.command(cls=BenchCommand)(bench)
 app.command()(plan)
 
 

@@ -2,9 +2,8 @@ import contextlib
 import json
 
 import pytest
-import typer
 
-from kvbaton.cli.commands.bench import bench as command
+from kvbaton.cli.main import app
 from tests.bench.server import Server, running
 
 
@@ -32,11 +31,9 @@ def bench(capsys, monkeypatch):
     """The command in this process, which spares each test an interpreter's start."""
     for name in ("KVBATON_API_KEY", "VLLM_API_KEY"):
         monkeypatch.delenv(name, raising=False)
-    app = typer.Typer()
-    app.command()(command)
 
     def run(*args):
         capsys.readouterr()
-        return Ran(app(list(map(str, args)), standalone_mode=False), *capsys.readouterr())
+        return Ran(app(["bench", *map(str, args)], standalone_mode=False), *capsys.readouterr())
 
     return run

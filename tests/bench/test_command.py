@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -93,7 +94,81 @@ def test_a_count_that_cannot_be_one_is_not_known(serve, bench, count):
     answer = [token(), token(finish="length"), usage, DONE]
     server = serve(lambda _: answer, models=[{"id": "m", "max_model_len": count}])
     ran = bench(server.url, *QUICK, "--json")
-    assert (ran.results["total_input_tokens"], ran.results["total_output_tokens"]) == (8 * 40, 8 * 2)
+    assert (ran.results["total_input_tokens"], ran.results["total_output_tokens"]) == (8 * 40, 8 * 6)
+
+
+@pytest.mark.parametrize(("events", "finish", "tokens"), [(2, "length", 6), (2, "stop", 2), (6, "length", 6)])
+def test_tokens_that_a_server_does_not_count_are_estimated_with_a_warning(
+    serve, bench, events, finish, tokens
+):
+    ran = bench(
+        serve(lambda _: [*[token()] * (events - 1), token(finish=finish), DONE]).url, *QUICK, "--json"
+    )
+    assert (ran.results["total_output_tokens"], ran.results["short"]) == (8 * tokens, 8 * (tokens < 6))
+    assert ("did not count the tokens of 8 answers" in ran.err) == (events < 6)
+
+
+def test_an_adapters_requests_are_cut_to_its_parents_length(serve, bench):
+    models = [{"id": "base", "max_model_len": 30}, {"id": "lora", "parent": "base", "max_model_len": None}]
+    assert "cut to fit 30 tokens" in bench(serve(models=models).url, *QUICK, "--model", "lora").err
+
+
+def test_the_load_is_announced_and_a_trace_that_is_too_short_is_named(serve, bench, tmp_path):
+    rows = ({"timestamp": at, "input_length": 4, "output_length": 2} for at in (0, 100))
+    (trace := tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    ran = bench(url := serve().url, "--trace", trace, "--num-prompts", 100)
+    assert ran.err.splitlines()[:2] == [
+        "kvbaton: warning: --num-prompts is 100, and the trace has only 2",
+        f"Sending {url} 2 requests in 0.1 s.",
+    ]
+
+
+def test_a_server_that_refuses_everything_is_quoted(serve, bench):
+    server = serve(lambda body: refuse(429, "slow down") if server.load else events(body))
+    ran = bench(server.url, *QUICK)
+    assert f"{server.url}: 8 refused: HTTP 429: slow down\n" in ran.err
+    assert (ran.status, ran.err.endswith(f"{server.url} completed no request\n")) == (1, True)
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["reader gone", "disk full"])
+def test_the_plot_outlives_standard_output(serve, bench, monkeypatch, tmp_path, full):
+    reading, writing = os.pipe()
+    os.close(reading)
+    outcome = (
+        pytest.raises(KvbatonError, match="cannot write the report") if full else contextlib.nullcontext()
+    )
+    with open(writing, "w") as pipe, open("/dev/full", "w") as disk, monkeypatch.context() as patch, outcome:
+        patch.setattr(sys, "stdout", disk if full else pipe)
+        bench(serve().url, *QUICK, "--plot", tmp_path / "a.svg")
+    assert (tmp_path / "a.svg").stat().st_size
+
+
+@pytest.fixture
+def dialled(monkeypatch):
+    """The servers that the command would load. Nothing is left that could look a name up."""
+    urls = []
+
+    def no_lookup(*args, **_):
+        pytest.fail(f"a name was looked up: {args}")
+
+    monkeypatch.setattr(socket, "getaddrinfo", no_lookup)
+    monkeypatch.setattr("aiohttp.TCPConnector._resolve_host", no_lookup)  # uvloop has a resolver of its own
+    monkeypatch.setattr("kvbaton.cli.bench.compare", lambda given, *_: urls.extend(given))
+    return urls
+
+
+@pytest.mark.parametrize("slip", ["e2e:5000", "tpot=50", "tpot 50", "p99.itl:50", "tpot:50 e2e:5s"])
+@pytest.mark.parametrize("flag", ["--goodput ttft:500", "--goodput=ttft:500"])
+def test_a_mistyped_limit_is_refused_and_never_taken_for_a_host(bench, dialled, flag, slip):
+    with pytest.raises(KvbatonError, match=r"--goodput has .*: give ttft, itl, tpot or e2el"):
+        bench("127.0.0.1:1", *flag.split(), *slip.split())
+    assert not dialled
+
+
+def test_servers_may_stand_on_either_side_of_the_limits(bench, dialled):
+    after = ["localhost:2", "127.0.0.1:3/v1", "[::1]:4", "http://b:5"]
+    bench("a:1", "--goodput", "ttft:500", "tpot:50", *after, "--json", "c:6", "itl:9")
+    assert dialled == ["a:1", *after, "c:6"]
 
 
 def test_a_server_that_completes_nothing_is_reported_and_fails_the_command(serve, bench, tmp_path):

@@ -93,6 +93,24 @@ def test_events_that_only_open_or_end_an_answer_are_no_tokens():
     assert (list(one.tokens), one.first, one.whole) == ([3, 4, 5], 3, 6)
 
 
+@pytest.mark.parametrize(
+    ("texts", "count", "times"),
+    [
+        pytest.param("_aa", None, [2, 3], id="a keep-alive, and no count"),
+        pytest.param("_a_a", 2, [2, 4], id="keep-alives hide no gap"),
+        pytest.param("_aa", 8, [2, 3], id="a keep-alive, and several tokens an event"),
+        pytest.param("_a_a", 4, [1, 2, 3, 4], id="special tokens"),
+        pytest.param("___", 1, [3], id="keep-alives, and then only the end"),
+    ],
+)
+@pytest.mark.parametrize("chat", [False, True])
+def test_an_empty_event_is_a_token_only_as_the_count_allows(texts, count, times, chat):
+    parts = [
+        token(text.strip("_"), "stop" if n == len(texts) else None, chat) for n, text in enumerate(texts, 1)
+    ]
+    assert list(read([*parts, event(usage={"completion_tokens": count}), DONE]).tokens) == times
+
+
 def test_time_per_token_goes_by_the_servers_count_where_an_event_holds_several():
     one = read(
         [token(), token(" a b c d", "length"), event(choices=[], usage={"completion_tokens": 5}), DONE]

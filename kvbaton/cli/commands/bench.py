@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
+from typer.core import TyperCommand
 
 from kvbaton.cli.commands.options import Json, Key
 from kvbaton.errors import KvbatonError
@@ -13,7 +14,26 @@ from kvbaton.errors import KvbatonError
 _PROMPTS, _RATE, _INPUT_LEN, _OUTPUT_LEN = 100, 1.0, 1024, 128
 _LIMITS_MS = {"ttft": 2000.0, "tpot": 100.0}
 _LIMIT = re.compile(r"(ttft|itl|tpot|e2el):(.*)", re.IGNORECASE)
+_SERVER = re.compile(r".*://.*|(localhost|\d+(\.\d+){3}|\[.*\])([:/].*)?", re.IGNORECASE)
 _MOST_PROMPTS, _MOST_TOKENS = 10**6, 10**7
+
+
+class BenchCommand(TyperCommand):
+    """vLLM's users write `--goodput ttft:500 tpot:50`, and an option here takes only one word.
+
+    The words that follow are limits too, unless they can only be servers, so a slip is never dialled.
+    """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words: list[str] = []
+        among_limits = False
+        for word in args:
+            if word.startswith("-"):
+                among_limits = word.partition("=")[0] == "--goodput"
+            elif among_limits and words[-1] != "--goodput" and not _SERVER.fullmatch(word):
+                words.append("--goodput")
+            words.append(word)
+        return super().parse_args(ctx, words)
 
 
 def _synthetic(metavar: str, text: str, default: float, **bounds: Any) -> Any:
@@ -93,7 +113,7 @@ def bench(
 
     Example: kvbaton bench localhost:8000 localhost:8001 --request-rate 2 --goodput ttft:500 --plot both.png
     """
-    # vLLM's users write `--goodput ttft:500 tpot:50`, and the second would be taken for a host and a port.
+    # A limit that stands apart from --goodput is no host and port either.
     limits = _limits([*(goodput or []), *filter(_LIMIT.match, urls)])
     if not (urls := [url for url in urls if not _LIMIT.match(url)]):
         raise KvbatonError("no server is named: give a URL, such as http://127.0.0.1:8000")
@@ -118,9 +138,14 @@ def bench(
     from kvbaton.bench import workload
     from kvbaton.capacity.trace import read
     from kvbaton.cli.bench import Settings, compare
+    from kvbaton.cli.report import complain
 
     if trace:
         load = workload.scaled(read(trace), most=num_prompts, speed_up=speed_up or 1, shrink=shrink or 1)
+        if len(load.arrivals) < (num_prompts or 0):
+            complain(
+                "warning", f"--num-prompts is {num_prompts:,}, and the trace has only {len(load.arrivals):,}"
+            )
     else:
         offsets = workload.poisson(num_prompts or _PROMPTS, request_rate or _RATE, seed or 0, burstiness or 1)
         load = workload.synthetic(
@@ -138,7 +163,8 @@ def _limits(given: list[str]) -> dict[str, float]:
         number = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)(ms|s)?", match[2]) if match else None
         if not (match and number and float(number[1])):
             raise KvbatonError(
-                f"--goodput has {word[:40]!r}: give ttft, itl, tpot or e2el, and milliseconds, as in ttft:500"
+                f"--goodput has {word[:40]!r}: give ttft, itl, tpot or e2el, and milliseconds, "
+                "as in ttft:500. A server goes before --goodput, or with http://"
             )
         if (name := match[1].lower()) in limits:
             raise KvbatonError(f"--goodput has {name} twice: keep one")
