@@ -99,6 +99,18 @@ def _all_times() -> dict[str, _Times]:
     }
 
 
+def _count_attempts(times: dict[str, _Times], timeline: Timeline) -> None:
+    """Each once, when its times are known. One that resumes a stream has delayed no first token."""
+    streamed = timeline.first_token
+    for attempt in timeline.attempts:
+        known = attempt.prefilled and (attempt.answered or attempt.failed or timeline.ended)
+        if known and not attempt.counted and not 0 < streamed < attempt.began:
+            attempt.counted = True
+            times["prefill"].add(attempt.prefilled - attempt.began)
+            if streamed and attempt.answered:
+                times["handover_tail"].add(max(0.0, attempt.answered - attempt.prefilled))
+
+
 class Metrics(Collector):
     """Plain counts, turned into series at a scrape: all are there from zero, and counting takes no lock."""
 
@@ -120,20 +132,18 @@ class Metrics(Collector):
             times["queue"].add(timeline.ended - timeline.queued)
         if timeline.attempts:
             times["placement"].add(timeline.attempts[0].began - admitted)
+        _count_attempts(times, timeline)
 
     def ended(self, timeline: Timeline) -> None:
         model, streamed = self._fleet.model_name, timeline.first_token
         times = self._times[model]
         self._counts["requests", model, timeline.outcome] += 1
-        if not streamed:
+        if streamed:
+            _count_attempts(times, timeline)  # prefill's reply can come after the first token
+        else:
             self.began(timeline)
         if timeline.outcome == "served":
             times["request_duration"].add(timeline.ended - timeline.arrived)
-        for attempt in timeline.attempts:
-            if attempt.prefilled:
-                times["prefill"].add(attempt.prefilled - attempt.began)
-                if streamed and attempt.answered:  # which can come first, if decode had the prompt
-                    times["handover_tail"].add(max(0.0, attempt.answered - attempt.prefilled))
 
     def routed(self, attempt: Attempt) -> None:
         # What follows a comma is the codec's reason.

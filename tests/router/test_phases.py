@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.router import fake_worker as fake
 from tests.router.fake_worker import FakeWorker
 from tests.router.rig import eventually
+from tests.router.test_resume import dying, generating
 
 HELD = 0.05
 BEFORE_A_TOKEN = ("queue", "placement", "prefill", "handover_tail")
@@ -54,14 +55,28 @@ def test_the_phases_of_a_stream_add_up_to_its_time_to_first_token(rig):
     )
 
 
-def test_a_first_token_is_counted_while_its_stream_still_runs(rig):
-    rig.decode.script = [fake.pause_stream(fake.finish)]
+def test_the_phases_are_counted_at_the_first_token_and_a_resume_adds_none(rig):
+    rig.decode.script = [fake.after(lambda: not rig.router.fleet.members["prefill-0"].inflight, dying(2))]
+    rig.decode.habit = generating()
     connection = rig.begin(stream=True)
-    eventually(lambda: times(rig, "count")["time_to_first_token"])
-    assert not times(rig, "count")["request_duration"]
+    eventually(lambda: times(rig, "count") == dict.fromkeys((*BEFORE_A_TOKEN, "time_to_first_token"), 1))
     rig.decode.proceed.set()
     read(connection)
-    assert set(times(rig, "count").values()) == {1}
+    assert len(rig.prefill.calls) == 2
+    assert list(times(rig, "count").values()) == [1] * 6
+
+
+def test_a_reply_of_prefills_that_follows_the_first_token_is_still_counted(rig):
+    rig.prefill.script = [fake.wait]
+    rig.decode.script = [fake.at_once(fake.pause_stream(fake.finish))]
+    connection = rig.begin(stream=True)
+    eventually(lambda: times(rig, "count")["time_to_first_token"])
+    rig.prefill.proceed.set()
+    eventually(lambda: rig.fleet("inflight") == [0, 1])
+    rig.decode.proceed.set()
+    read(connection)
+    assert list(times(rig, "count").values()) == [1] * 6
+    assert not times(rig, "sum")["handover_tail"]
 
 
 @pytest.mark.parametrize(

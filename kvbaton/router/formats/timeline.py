@@ -22,6 +22,7 @@ class Attempt(msgspec.Struct, eq=False, gc=False):
     answered: float = 0.0  # its first result came: a stream's first token, or else the whole answer
     failed: float = 0.0
     failure: str = ""  # one word: a stage, or what cut its answer short
+    counted: bool = False  # in the histograms
 
     def fail(self, failure: str, now: float) -> None:
         self.failure, self.failed = failure, now
