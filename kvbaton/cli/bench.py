@@ -177,18 +177,12 @@ class _Session:
 
 
 def _show(report: Report, as_json: bool) -> None:
-    try:
-        if as_json:
-            say_json(report)
-        else:
-            for line in report.headlines():
-                say(plain(line))
-            say_table(["", *(f">{each.url}" for each in report.servers)], rows(report))
-    except OSError as error:
-        # Or Python would try the same bytes again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not isinstance(error, BrokenPipeError):
-            raise KvbatonError(f"cannot write the report: {error.strerror}") from None
+    if as_json:
+        say_json(report)
+    else:
+        for line in report.headlines():
+            say(plain(line))
+        say_table(["", *(f">{each.url}" for each in report.servers)], rows(report))
     for warning in warnings(report):
         complain("warning", warning)
 

@@ -1,7 +1,9 @@
 """What the commands print. Users' text never passes through rich's markup."""
 
 import json
+import os
 import shlex
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,6 +25,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvbaton.cli import logs
+from kvbaton.errors import KvbatonError
 from kvbaton.protocol.cluster import API_KEY_VARIABLE
 from kvbaton.protocol.probe import ProbeResult
 
@@ -30,7 +33,18 @@ READY = "ready"
 
 
 def say(line: str) -> None:
-    print(logs.remark(line), flush=True)
+    write(f"{logs.remark(line)}\n")
+
+
+def write(text: str) -> None:
+    """To standard output. A reader that has gone, such as `head`, stops nothing."""
+    try:
+        print(text, end="", flush=True)
+    except OSError as error:
+        # Or Python would try the same bytes again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise KvbatonError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def plain(text: str) -> str:

@@ -134,9 +134,7 @@ def test_a_server_that_refuses_everything_is_quoted(serve, bench):
 def test_the_plot_outlives_standard_output(serve, bench, monkeypatch, tmp_path, full):
     reading, writing = os.pipe()
     os.close(reading)
-    outcome = (
-        pytest.raises(KvbatonError, match="cannot write the report") if full else contextlib.nullcontext()
-    )
+    outcome = pytest.raises(KvbatonError, match="No space left") if full else contextlib.nullcontext()
     with open(writing, "w") as pipe, open("/dev/full", "w") as disk, monkeypatch.context() as patch, outcome:
         patch.setattr(sys, "stdout", disk if full else pipe)
         bench(serve().url, *QUICK, "--plot", tmp_path / "a.svg")

@@ -154,6 +154,15 @@ def test_a_missing_library_is_named_with_its_package(monkeypatch):
         installation.check_installation()
 
 
+def test_a_full_disk_is_one_line(tmp_path):
+    (tmp_path / "chat.yaml").write_text(f"{MANIFEST}metadata: {{name: chat}}\n")
+    with open("/dev/full", "w") as full:
+        argv = [sys.executable, "-m", "kvbaton", "render", "-f", tmp_path / "chat.yaml"]
+        done = subprocess.run(argv, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert done.stderr == "kvbaton: error: cannot write to standard output: No space left on device\n"
+    assert done.returncode == 1
+
+
 @pytest.mark.parametrize("name", ["", *typer.main.get_command(app).commands])
 def test_help_gives_an_example_in_plain_text_and_imports_no_engine(name):
     argv = [sys.executable, "-X", "importtime", "-m", "kvbaton", *name.split(), "--help"]

@@ -1,6 +1,5 @@
 """`kvbaton render`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +7,7 @@ from typer import Option
 
 from kvbaton.cli.commands.operator import Images, images_from
 from kvbaton.cli.description import read
+from kvbaton.cli.report import write
 from kvbaton.operator.settings import Settings
 from kvbaton.spec.manifest import parse_resource
 
@@ -22,4 +22,4 @@ def render(
     from kvbaton.cli import render
 
     # As the chart installs it, in a namespace of its own name.
-    sys.stdout.write(render.render(read(file, parse_resource), Settings(images_from(images), home="kvbaton")))
+    write(render.render(read(file, parse_resource), Settings(images_from(images), home="kvbaton")))
