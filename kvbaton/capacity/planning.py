@@ -79,7 +79,7 @@ class Planner:
         for counts in (min(self.modelled(), most), most):
             if self._search.passes(counts):
                 return self._fleets[self._search.trimmed(counts)]
-        return f"it misses the limits on {devices} devices or fewer"
+        return f"it misses the limits at the same cost, {devices} devices"
 
     def modelled(self) -> Counts:
         if self._rate:

@@ -1,6 +1,7 @@
 """A deployment's measured speeds, and their file. People keep these files, so version 1 is read for ever."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,6 +12,7 @@ from msgspec import Meta
 from kvbaton.capacity.costs import Costs
 from kvbaton.capacity.engine import Profile
 from kvbaton.errors import KvbatonError
+from kvbaton.protocol.descriptor import Role
 
 FORMAT, VERSION = "kvbaton-speeds", 1
 _MAX_BYTES = 2**16
@@ -74,6 +76,10 @@ class Speeds(_Stored, frozen=True):
             raise ValueError("decode has no speed for answers")
 
     @property
+    def roles(self) -> dict[Role, RoleSpeeds]:
+        return {"prefill": self.prefill, "decode": self.decode} if self.prefill else {"decode": self.decode}
+
+    @property
     def whole(self) -> RoleSpeeds | None:
         """A decode engine that also computes prompts. If it could not, prefill's may stand for its own."""
         prefill, decode = self.prefill, self.decode
@@ -88,6 +94,17 @@ class Speeds(_Stored, frozen=True):
 
 def stored(speeds: Speeds) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(speeds)}
+
+
+def check_writable(path: Path) -> None:
+    """Only speeds are ever written over."""
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise KvbatonError(f"cannot write {path}: give --save a file that may be written")
+    if path.is_file() and path.stat().st_size:
+        try:
+            read(path)
+        except KvbatonError:
+            raise KvbatonError(f"{path} exists and holds no speeds: give --save another file") from None
 
 
 def write(path: Path, speeds: Speeds) -> None:

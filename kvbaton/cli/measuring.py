@@ -33,10 +33,16 @@ _VOCABULARY = range(20, 250)  # ids that every model has
 # The router runs such a request whole, and it costs the engine nothing more.
 _WHOLE = {"truncate_prompt_tokens": -1}
 
+# Sees each role's tensor-, pipeline- and data-parallel sizes before anything is timed, and may raise.
+Check = Callable[[Role, Sequence[int]], None]
 
-async def measure(client: Client, on_run: Callable[[], None] = lambda: None) -> Speeds:
+
+async def measure(client: Client, on_run: Callable[[], None], check: Check) -> Speeds:
     """The client is open. `on_run` is called after each timed run."""
     workers = _ready(await _fleet(client))
+    for role, rows in workers.items():
+        for row in rows[:1]:
+            check(role, (row.tensor_parallel or 1, _stats(row).pipeline_parallel, _stats(row).ranks))
     server = await meet(client, None, timeout=_PATIENCE_SECONDS)
     if not server.context:
         raise KvbatonError(

@@ -2,13 +2,16 @@
 
 import asyncio
 import gc
+import math
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from msgspec.structs import replace
 
 from kvbaton.bench import workload
 from kvbaton.capacity import speeds as stored
@@ -21,12 +24,12 @@ from kvbaton.capacity.speeds import RoleSpeeds, Speeds
 from kvbaton.capacity.trace import Trace
 from kvbaton.cli import resizing
 from kvbaton.cli.client import Client
-from kvbaton.cli.measuring import measure
+from kvbaton.cli.measuring import Check, measure
 from kvbaton.cli.report import complain, plain, progress, say_json, say_table
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
-from kvbaton.spec.flags import flag_value
+from kvbaton.spec.flags import flag_value, has_flag, is_switched_off
 from kvbaton.spec.manifest import parse_manifest
 
 Way = Literal["always", "never"]  # as `router.split`
@@ -35,6 +38,8 @@ Way = Literal["always", "never"]  # as `router.split`
 _LIVES, _FEWEST_LIVES = 20, 4
 _FEWEST_REQUESTS, _MOST_REQUESTS = 4000, 50_000
 _POOR_FIT = 0.3
+_FEW_MISSES = 10  # with fewer allowed, chance decides between counts
+_PREFIXES = "--enable-prefix-caching"
 _MULTIPLES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _NOT_PLANNED = "not planned"
 _TITLES = {"always": "Split", "never": "Not split"}
@@ -47,11 +52,11 @@ class Rate:
     answer_tokens: int
 
 
-def measured(url: str, key: str | None) -> Speeds:
+def measured(url: str, key: str | None, check: Check = lambda *_: None) -> Speeds:
     async def run() -> Speeds:
         async with Client(url, key) as client:
             with progress(f"Timing {client.url}", None) as step:
-                return await measure(client, step)
+                return await measure(client, step, check)
 
     return asyncio.run(run())
 
@@ -61,7 +66,7 @@ def show_speeds(speeds: Speeds, as_json: bool) -> None:
         say_json(stored.stored(speeds))
     else:
         headers = ["ROLE", ">TP", ">PP", ">DP", ">SEATS", ">CACHE TOKENS", "PROMPTS", "TOKEN GAP"]
-        say_table(headers, (_speeds_row(name, role) for name, role in _roles(speeds)))
+        say_table(headers, (_speeds_row(name, role) for name, role in speeds.roles.items()))
     for warning in _doubts(speeds):
         complain("warning", warning)
 
@@ -77,16 +82,19 @@ def plan(
     """`given` is the user's manifest, or the model of a new one."""
     manifest = resizing.as_measured(given, speeds) if isinstance(given, str) else given
     spec = parse_manifest(manifest)
-    trace = _sample(load, targets) if isinstance(load, Rate) else load
+    trace = sample(load, targets) if isinstance(load, Rate) else load
     rate = load.requests if isinstance(load, Rate) else None
     found: dict[Way, Fleet | str] = {}
+    context = min(_stated(spec, role, "--max-model-len", speeds.max_model_len) for role in spec.roles)
     too_long = 0
     gc.set_threshold(100_000)  # a replay makes millions of objects, and few are garbage in cycles
     for way, layout in _layouts(speeds, spec, manifest, only).items():
         if isinstance(layout, str):
             found[way] = f"{_NOT_PLANNED}, {layout}"
             continue
-        planner = Planner(trace, layout, targets, _context(speeds, spec), rate, _watch)
+        caches = not is_switched_off(spec.args_of("prefill" if layout.prefill else "decode"), _PREFIXES)
+        replayed = trace if caches else Trace([replace(each, blocks=()) for each in trace.arrivals])
+        planner = Planner(replayed, layout, targets, context, rate, _watch)
         rival = found.get("always")
         found[way] = (
             planner.cheapest_within(rival.devices) if isinstance(rival, Fleet) else planner.cheapest()
@@ -99,7 +107,8 @@ def plan(
     text = _manifest(manifest, spec, best) if best else None
     warnings = [*_doubts(speeds), *_differences(speeds, spec)]
     if best:
-        warnings += _cautions(best, speeds, spec, trace, too_long)
+        warnings += _cautions(best, speeds, trace, targets, too_long)
+        warnings += _against_autoscaling(best, spec, targets)
     if as_json:
         ways = {"split": _figures(found["always"]), "unsplit": _figures(found["never"])}
         choice = best and ("split" if best.prefill else "unsplit")
@@ -115,38 +124,30 @@ def plan(
         sys.stdout.buffer.write(text.encode())
 
 
-def check_sizes(speeds: Speeds, spec: Spec, file: Path, only: Way | None) -> None:
-    for name, role in _roles(speeds):
-        if (name, only) == ("prefill", "never"):
-            continue
-        workers = spec.workers(name)
-        stated = workers.tensor_parallel, workers.pipeline_parallel, workers.data_parallel
-        for kind, theirs, ours in zip(("tensor", "pipeline", "data"), stated, role.sizes, strict=True):
-            if theirs != ours:
-                raise KvbatonError(
-                    f"{file} has {name}.{kind}Parallel {theirs}, and the speeds were measured with {ours}: "
-                    "make them agree, or measure a deployment of this manifest"
-                )
+def check_sizes(spec: Spec, file: Path, only: Way | None, role: Role, sizes: Sequence[int]) -> None:
+    """`sizes` are the tensor-, pipeline- and data-parallel ones of the role's measured engines."""
+    if (role, only) == ("prefill", "never"):
+        return
+    workers = spec.workers(role)
+    stated = workers.tensor_parallel, workers.pipeline_parallel, workers.data_parallel
+    for kind, theirs, ours in zip(("tensor", "pipeline", "data"), stated, sizes, strict=True):
+        if theirs != ours:
+            other = (
+                "give --split never" if role not in spec.roles else "measure a deployment of this manifest"
+            )
+            raise KvbatonError(
+                f"in {file}, {role}.{kind}Parallel comes to {theirs}, and the measured engines have {ours}: "
+                f"set it to {ours}, or {other}"
+            )
 
 
-def _roles(speeds: Speeds) -> Iterator[tuple[Role, RoleSpeeds]]:
-    if speeds.prefill:
-        yield "prefill", speeds.prefill
-    yield "decode", speeds.decode
-
-
-def _context(speeds: Speeds, spec: Spec) -> int:
+def _stated(spec: Spec, role: Role, flag: str, measured: int) -> int:
     """The manifest's own, in any of vLLM's spellings of a number, or else the one that was measured."""
-
-    def of(role: Role) -> int:
-        stated = flag_value(spec.args_of(role), "--max-model-len") or ""
-        match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([kKmM]?)", stated)
-        return int(float(match[1]) * _MULTIPLES[match[2]]) if match else speeds.max_model_len
-
-    return min(map(of, spec.roles))
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([kKmM]?)", flag_value(spec.args_of(role), flag) or "")
+    return max(1, int(float(match[1]) * _MULTIPLES[match[2]])) if match else measured
 
 
-def _sample(rate: Rate, targets: Targets) -> Trace:
+def sample(rate: Rate, targets: Targets) -> Trace:
     in_a_life = rate.requests * (targets.first_token + rate.answer_tokens * targets.token_gap)
     if _FEWEST_LIVES * in_a_life > _MOST_REQUESTS:
         raise KvbatonError(
@@ -162,6 +163,9 @@ def _layouts(speeds: Speeds, spec: Spec, manifest: bytes, only: Way | None) -> d
     """Or why a way is not planned."""
 
     def replica(name: Role, role: RoleSpeeds) -> Replica:
+        seats = _stated(spec, name, "--max-num-seqs", role.seats)
+        step_tokens = _stated(spec, name, "--max-num-batched-tokens", role.step_tokens)
+        role = replace(role, seats=seats, step_tokens=step_tokens)
         return Replica(role.profile, role.data_parallel, spec.ranks(name))
 
     layouts: dict[Way, Layout | str] = {
@@ -213,19 +217,19 @@ def _differences(speeds: Speeds, spec: Spec) -> Iterator[str]:
         yield f"the speeds were measured with {speeds.model}, and hold only if {spec.model} is the same model"
     if speeds.accelerator not in (None, stated := spec.accelerator or "ascend"):
         yield f"the speeds were measured on {speeds.accelerator}, and the manifest is for {stated}"
-    for name, role in _roles(speeds):
-        for flag, ours in (("--max-num-seqs", role.seats), ("--max-num-batched-tokens", role.step_tokens)):
-            if (
-                (theirs := flag_value(spec.args_of(name), flag))
-                and theirs.isdecimal()
-                and theirs != str(ours)
-            ):
-                yield f"{name} was measured and planned with {flag} {ours}, and the manifest has {theirs}"
+    for name, role in speeds.roles.items():
+        if has_flag(spec.args_of(name), flag := "--num-gpu-blocks-override"):
+            yield f"{name} is planned with the measured cache of {role.cache_tokens:,} tokens, not {flag}"
 
 
-def _cautions(best: Fleet, speeds: Speeds, spec: Spec, trace: Trace, too_long: int) -> Iterator[str]:
+def _cautions(best: Fleet, speeds: Speeds, trace: Trace, targets: Targets, too_long: int) -> Iterator[str]:
+    if (misses := int(len(trace.arrivals) * (1 - targets.share) + 1e-9)) < _FEW_MISSES:
+        yield (
+            f"only {misses} of {len(trace.arrivals):,} may miss the limits, so chance has a part in these "
+            "counts: give a longer trace or a lower --share"
+        )
     if too_long:
-        yield f"{too_long:,} requests are longer than an engine's context or cache, and count as misses"
+        yield f"{too_long:,} of the requests do not fit an engine's context or cache, and count as misses"
     computes = speeds.prefill if best.prefill else speeds.whole
     assert computes
     beyond = sum(each.prompt_tokens > 2 * computes.longest_prompt for each in trace.arrivals) - too_long
@@ -239,20 +243,29 @@ def _cautions(best: Fleet, speeds: Speeds, spec: Spec, trace: Trace, too_long: i
             f"decode would run {best.batch:.0f} answers at once and was timed with "
             f"{speeds.decode.largest_batch}, so its token gap is extrapolated"
         )
+
+
+def _against_autoscaling(best: Fleet, spec: Spec, targets: Targets) -> Iterator[str]:
+    if not (stated := spec.autoscaling):
+        return
+    if stated.prefill and not best.prefill:
+        field = "autoscaling.prefill" if stated.decode else "autoscaling"
+        yield f"{field} is left out, since there is no prefill engine to scale"
+        if not stated.decode:
+            return
     counts: dict[Role, int] = {"prefill": best.prefill, "decode": best.decode}
     for role, count in counts.items():
-        if (
-            count
-            and spec.autoscaling
-            and (bounds := spec.autoscaling.bounds(role))
-            and count > bounds.max_replicas
-        ):
-            yield f"autoscaling.{role}.maxReplicas is {bounds.max_replicas}, and this load takes {count}"
-    if spec.autoscaling and spec.autoscaling.prefill and not best.prefill:
-        field = "autoscaling.prefill" if spec.autoscaling.decode else "autoscaling"
-        yield f"{field} is left out, since there is no prefill engine to scale"
-    if spec.autoscaling and (spec.autoscaling.max_devices or best.devices) < best.devices:
-        yield f"autoscaling.maxDevices is {spec.autoscaling.max_devices}, and this load takes {best.devices}"
+        if count and stated.bounds(role) and (kept := spec.within_range(role, count)) != count:
+            bound = "maxReplicas" if kept < count else "minReplicas"
+            yield f"autoscaling.{role}.{bound} is {kept}, and this load takes {count}"
+    if (stated.max_devices or best.devices) < best.devices:
+        yield f"autoscaling.maxDevices is {stated.max_devices}, and this load takes {best.devices}"
+    for name, theirs, ours in (
+        ("firstToken", stated.first_token_seconds, targets.first_token),
+        ("tokenGap", stated.token_gap_seconds, targets.token_gap),
+    ):
+        if not math.isclose(theirs, ours):
+            yield f"autoscaling.{name} stays at {shown(theirs)}, and the plan is for {shown(ours)}"
 
 
 def _figures(found: Fleet | str) -> dict[str, object]:
@@ -283,7 +296,8 @@ def _explanation(
     if isinstance(load, Rate):
         yield f"Load: {load.requests:g} a second, of {load.prompt_tokens:,} + {load.answer_tokens:,} tokens."
     else:
-        yield f"Load: {len(load.arrivals):,} requests in {load.arrivals[-1].at:,.0f} s."
+        count = len(load.arrivals)
+        yield f"Load: {count:,} request{'s' * (count > 1)} in {load.arrivals[-1].at:,.0f} s."
     yield f"Limits: give {_wish(targets)}."
     for way, fleet in found.items():
         if isinstance(fleet, str):

@@ -20,6 +20,7 @@ def plan(capfd, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(planning, "_FEWEST_REQUESTS", 100)
     monkeypatch.setattr(planning, "_LIVES", 8)
+    monkeypatch.setattr(planning, "_FEW_MISSES", 5)
     app = typer.Typer()
     app.command()(command)
 

@@ -56,7 +56,7 @@ def test_standard_output_is_a_manifest_of_the_engines_that_were_measured(plan):
     assert (counts["prefill"], counts["decode"]) == (spec.prefill.replicas, spec.decode.replicas) == (2, 1)
     assert counts["devices"] == 5
     assert "Split: 2 prefill + 1 decode on 5 devices" in ran.err
-    assert "Not split: it misses the limits on 5 devices or fewer" in ran.err
+    assert "Not split: it misses the limits at the same cost, 5 devices" in ran.err
 
 
 def test_it_says_when_not_splitting_is_better_and_can_be_overruled(plan):
@@ -133,7 +133,9 @@ def test_a_manifest_that_must_split_does_and_one_that_did_not_may(plan, own):
 
 
 def test_speeds_are_never_carried_over_to_other_sizes(plan, own, speeds):
-    with pytest.raises(KvbatonError, match=r"prefill\.tensorParallel 4, and the speeds were measured with 2"):
+    with pytest.raises(
+        KvbatonError, match=r"prefill\.tensorParallel comes to 4, and the measured engines have 2"
+    ):
         plan("--speeds", SPEEDS, *RATE, *STEADY, "-f", own(text=OWN.replace("Parallel: 2", "Parallel: 4")))
     report = plan("--speeds", speeds(decode__longest_prompt=0), *LIGHT, *LOOSE, "--json").report
     assert "decode cannot compute a prompt" in report["unsplit"]["reason"]
@@ -147,6 +149,30 @@ def test_speeds_are_never_carried_over_to_other_sizes(plan, own, speeds):
 def test_a_request_must_fit_the_manifests_context(plan, own, stated, tokens):
     with pytest.raises(KvbatonError, match=f"all requests are longer than the {tokens} tokens that fit"):
         plan("--speeds", SPEEDS, *RATE, *STEADY, "-f", own(f"  engineArgs: [--max-model-len, {stated}]\n"))
+
+
+def test_the_manifests_seats_are_planned_for(plan, own):
+    file = own(text=OWN.replace("replicas: 9", "replicas: 9\n    engineArgs: [--max-num-seqs, 2]"))
+    assert plan("--speeds", SPEEDS, *RATE, *STEADY, "-f", file, "--json").report["split"]["decode"] >= 4
+
+
+def test_prefixes_hit_only_if_the_manifest_caches_them(plan, own, tmp_path):
+    request = {"input_length": 4100, "output_length": 2, "hash_ids": list(range(8))}
+    rows = (json.dumps({"timestamp": 3000 * bool(n) + 200 * n} | request) for n in range(60))
+    (trace := tmp_path / "shared.jsonl").write_text("\n".join(rows))
+    flags = ("--speeds", SPEEDS, "--trace", trace, *LOOSE, "--split", "never", "--json", "-f")
+    cached = plan(*flags, own()).report
+    assert (cached["unsplit"]["decode"], "only 3 of 60 may miss" in cached["warnings"][0]) == (1, True)
+    assert plan(*flags, own("  engineArgs: [--no-enable-prefix-caching]\n")).report["unsplit"]["decode"] >= 4
+
+
+def test_fields_that_disagree_with_the_plan_are_warnings(plan, own):
+    more = "  autoscaling: {decode: {minReplicas: 4, maxReplicas: 9}, firstToken: 2000ms, tokenGap: 50ms}\n"
+    file = own(more + "  engineArgs: [--num-gpu-blocks-override, 200]\n")
+    said = plan("--speeds", SPEEDS, *RATE, *STEADY, "-f", file).err
+    for part in ("minReplicas is 4, and this load takes 1", "tokenGap stays at 50ms", "the measured cache"):
+        assert part in said
+    assert "firstToken" not in said
 
 
 def test_doubts_are_warnings(plan, speeds):
@@ -181,6 +207,7 @@ def test_limits_out_of_reach_give_the_cause_and_no_manifest(plan, capfd):
         (("--measure", "localhost:1"), "either --measure"),
         (("--save", "saved.json"), "--save goes with --measure"),
         (STEADY, "no load is given"),
+        (("--share", 5), "no load is given"),
         (RATE[:2], "needs --input-len and --output-len"),
         ((*RATE, "--trace", "day.csv"), "a trace has its own"),
         ((*RATE, "--speed-up", 2), "is for a trace"),

@@ -114,6 +114,23 @@ def test_a_fleet_that_cannot_be_timed_is_sent_nothing(start, plan, figures, said
     assert not rig.decode.calls
 
 
+def test_what_would_waste_a_measurement_is_refused_before_it(start, plan, tmp_path):
+    rig = start([Counting("prefill", tensor_parallel=3)], [Counting("decode")])
+    manifest = (
+        "apiVersion: kvbaton.io/v1alpha1\nkind: ModelDeployment\nspec: {model: m, router: {split: never}}"
+    )
+    (file := tmp_path / "mine.yaml").write_text(manifest)
+    load = ("--input-len", 9, "--output-len", 9, "--first-token", "1s", "--token-gap", "1s", "--request-rate")
+    for words, said in (
+        (("--save", file), "exists and holds no speeds"),
+        ((*load, 1e5), "plan for a part of the rate"),
+        ((*load, 1, "-f", file), "set it to 3, or give --split never"),
+    ):
+        with pytest.raises(KvbatonError, match=said):
+            plan("--measure", rig.url, *words)
+    assert (rig.decode.calls, file.read_text()) == ([], manifest)
+
+
 def test_a_server_that_is_no_router_or_wants_a_key_is_one_line(start, plan):
     rig = start(api_key="right")
     with pytest.raises(KvbatonError, match="the URL of a kvbaton router"):

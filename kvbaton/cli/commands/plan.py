@@ -1,7 +1,7 @@
 """`kvbaton plan`."""
 
-import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,9 +10,11 @@ from typer import Argument, Option
 from kvbaton.cli.commands.options import Json, Key
 from kvbaton.cli.description import described, read
 from kvbaton.errors import KvbatonError
+from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.autoscaling import seconds_of
 
 _MOST_TOKENS = 10**7
+_SHARE = "95%"
 _FROM_FILE = "that of -f's autoscaling"
 
 
@@ -53,7 +55,7 @@ def plan(
         str | None,
         _in("Limits", "TIME", "An answer's mean time for each token, such as 50ms.", show_default=_FROM_FILE),
     ] = None,
-    share: Annotated[str, _in("Limits", "PERCENT", "Of the requests, which must meet both.")] = "95%",
+    share: Annotated[str, _in("Limits", "PERCENT", "Of the requests, which must meet both.")] = _SHARE,
     split: Annotated[
         Literal["always", "never"] | None, Option(help="Plan only this way.", show_default="the cheaper")
     ] = None,
@@ -72,12 +74,8 @@ def plan(
     given = [flag for flag, value in rate.items() if value is not None]
     if (measure is None) == (speeds is None):
         raise KvbatonError("give either --measure with a router's URL, or --speeds with a file that it saved")
-    if save and (
-        measure is None or save.is_dir() or not os.access(save if save.exists() else save.parent, os.W_OK)
-    ):
-        raise KvbatonError(
-            f"--save goes with --measure, and names a file that can be written: {save} is given"
-        )
+    if save and measure is None:
+        raise KvbatonError("--save goes with --measure: with --speeds, the file exists already")
     if trace and given:
         raise KvbatonError(f"{given[0]} is for a rate, and a trace has its own: use --speed-up")
     if given and (missing := [flag for flag in rate if flag not in given]):
@@ -87,7 +85,7 @@ def plan(
     for flag, value in {"--request-rate": request_rate, "--speed-up": speed_up}.items():
         if value is not None and not 0.001 <= value <= 1e6:
             raise KvbatonError(f"{flag} is {value:g}: give a number from 0.001 to 1000000")
-    if not (trace or given) and (model or file or first_token or token_gap or split):
+    if not (trace or given) and (model or file or first_token or token_gap or split or share != _SHARE):
         raise KvbatonError("no load is given: give --trace, or --request-rate, --input-len and --output-len")
     if file and model:
         raise KvbatonError(f"-f names the model: set spec.model in {file}, or drop -f")
@@ -101,6 +99,8 @@ def plan(
     from kvbaton.cli import plan, resizing
 
     # All that can be wrong with the flags and files shows before minutes of measuring.
+    if save:
+        stored.check_writable(save)
     manifest, spec = read(file, resizing.checked) if file else (b"", None)
     load: traces.Trace | plan.Rate | None = None
     if trace:
@@ -114,14 +114,21 @@ def plan(
             _seconds("--token-gap", token_gap or (stated.token_gap if stated else ""), "50ms"),
             _share(share),
         )
-    found = stored.read(speeds) if speeds else plan.measured(measure or "", api_key)
+    if isinstance(load, plan.Rate):
+        plan.sample(load, targets)
+
+    def check(role: Role, sizes: Sequence[int]) -> None:
+        if file and spec:
+            plan.check_sizes(spec, file, split, role, sizes)
+
+    found = stored.read(speeds) if speeds else plan.measured(measure or "", api_key, check)
     if save:
         stored.write(save, found)
     if not load:
         plan.show_speeds(found, as_json)
         return
-    if file and spec:
-        plan.check_sizes(found, spec, file, split)
+    for role, each in found.roles.items():
+        check(role, each.sizes)
     plan.plan(load, targets, found, manifest or model or found.model, split, as_json)
 
 
