@@ -92,16 +92,16 @@ def next_step(fleet: Fleet, *, partner: Partner, routed: Collection[str] | None 
     # What was never admitted and is no longer asked for has no claim to anything.
     strays = [group for group in fleet.groups if not group.leaving and group not in wanted]
     fallback = fleet.fallback
-    step = _try(fleet, fallback) if fallback else _replace(fleet, partner, routed)
+    step = _try(fleet, fallback, routed) if fallback else _replace(fleet, partner, routed)
     return Step(step.start, (*strays, *step.stop), step.waiting)
 
 
-def _try(fleet: Fleet, fallback: Revision) -> Step:
+def _try(fleet: Fleet, fallback: Revision, routed: Collection[str] | None) -> Step:
     replicas, notes = fleet.workers.replicas, fleet.target.notes
     displacing = notes.displacing and fleet.needs_to_displace
     keep = fleet.floor if displacing else replicas
     tried = 0 if notes.failure else replicas - keep if displacing else min(1, fleet.surge)
-    old, new = _best_first(fleet.old, fallback), _best_first(fleet.new)
+    old, new = _best_first(fleet.old, routed, fallback), _best_first(fleet.new, routed)
     stop = old[keep:] + new[tried:]
     if displacing and (old[keep:] or fleet.draining):
         # Those that found no room start afresh when there is some, and so does their deadline.
@@ -114,7 +114,7 @@ def _try(fleet: Fleet, fallback: Revision) -> Step:
 
 def _replace(fleet: Fleet, partner: Partner, routed: Collection[str] | None) -> Step:
     replicas = fleet.workers.replicas
-    old, new = _best_first(fleet.old), _best_first(fleet.new)
+    old, new = _best_first(fleet.old, routed), _best_first(fleet.new, routed)
     proven = sum(group.ready and (routed is None or group.leader in routed) for group in new[:replicas])
     keep, most = max(0, fleet.floor - proven), replicas + fleet.surge
     if new and partner != "replaced":
@@ -144,7 +144,14 @@ def _unplaced(group: Group) -> bool:
     return group.problem is not None and group.problem.reason in ("Unschedulable", "HalfPlaced")
 
 
-def _best_first(groups: Iterable[Group], preferred: Revision | None = None) -> list[Group]:
-    """In the order of their claim to stay."""
+def _best_first(
+    groups: Iterable[Group], routed: Collection[str] | None, preferred: Revision | None = None
+) -> list[Group]:
+    """In the order of their claim to stay. One that routers hold out of rotation may well have ready pods."""
     favourite = preferred.id if preferred else None
-    return sorted(groups, key=lambda g: (not g.ready, _unplaced(g), g.revision != favourite, g.slot, g.name))
+
+    def claim(g: Group) -> tuple[bool, bool, bool, bool, int, str]:
+        unused = routed is not None and g.leader not in routed
+        return not g.ready, unused, _unplaced(g), g.revision != favourite, g.slot, g.name
+
+    return sorted(groups, key=claim)

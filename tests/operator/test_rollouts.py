@@ -104,6 +104,15 @@ def test_a_new_codec_carries_no_traffic_until_it_has_passed():
     assert ["c8" in args(pod) for pod in world.pods("router")] == [True]
 
 
+def test_an_engine_that_routers_do_not_use_is_the_first_to_go():
+    world = serving(decode={"replicas": 2})
+    names = sorted(pod["metadata"]["name"] for pod in world.pods("decode"))
+    world.set(decode={"replicas": 1})
+    for unused in names:
+        (stopped,) = world.plan(routed=set(names) - {unused}).delete
+        assert f"{stopped['metadata']['name']}-0" == unused
+
+
 def test_changing_replicas_restarts_nothing():
     world = serving()
     first = world.serving("decode")[0]["metadata"]["uid"]
