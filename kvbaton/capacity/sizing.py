@@ -78,7 +78,8 @@ def decode(demand: DecodeDemand, speed: DecodeSpeed, targets: Targets) -> Need:
     reachable = alone < targets.token_gap
     batches: dict[Limit, float] = {"seats": speed.seats}
     if speed.sequence > 0:
-        gap = targets.token_gap if reachable else 1.25 * alone
+        # Near a target that no count meets, each further replica buys almost nothing.
+        gap = max(targets.token_gap, 1.15 * alone)
         batches["token gap"] = (gap - speed.step) / speed.sequence
     if speed.cache_tokens and demand.context > 0:
         batches["cache"] = CACHE_FILL * speed.cache_tokens / demand.context

@@ -46,6 +46,12 @@ def test_a_target_that_an_idle_rank_misses_gets_a_count_that_keeps_up():
     assert 1 < need.replicas < 12
 
 
+def test_a_tighter_token_gap_never_takes_fewer_replicas_even_near_an_idle_ranks():
+    speed, gaps = DECODE._replace(step=0.0198, sequence=0.0002), (0.018, 0.0199, 0.0201, 0.021, 0.025, 0.05)
+    counts = [sizing.decode(DecodeDemand(2000, 1000), speed, Targets(2, gap)).replicas for gap in gaps]
+    assert counts == sorted(counts, reverse=True)
+
+
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.floats(0, 1e9), st.floats(1, 10), st.integers(1, 8))
 def test_more_demand_never_takes_fewer_replicas_nor_do_smaller_ones(tokens, times, ranks):
