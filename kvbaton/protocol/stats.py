@@ -102,6 +102,7 @@ class RouterStats(msgspec.Struct, frozen=True):
     queued: int
     requests: dict[str, int]  # that have ended, by the outcomes of its metrics
     first_tokens: Histogram  # from a request's arrival, of streamed answers
+    abandoned: int = 0  # of `requests`, those that ended in the queue
 
 
 class WorkerRow(msgspec.Struct, frozen=True):

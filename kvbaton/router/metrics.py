@@ -176,6 +176,7 @@ class Metrics(Collector):
                 for outcome in get_args(Outcome)
             },
             first_tokens=Histogram(_FINE, counts, sum(each.total for each in firsts)),
+            abandoned=self._gate.abandoned,
         )
 
     def collect(self) -> Iterator[Metric]:

@@ -105,5 +105,6 @@ def test_the_wait_of_a_client_that_gives_up_in_the_queue_is_counted(start):
     waiting.close()
     eventually(lambda: times(rig, "count") == {"queue": 1})
     assert times(rig, "sum")["queue"] >= HELD
+    assert rig.http.get("/fleet?stats=true").json()["router"]["abandoned"] == 1
     rig.decode.proceed.set()
     read(seated)

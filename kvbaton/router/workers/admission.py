@@ -48,6 +48,7 @@ class Gate:
         self, members: Callable[[], Iterable[Member]], limit: int, stranded: Callable[[], int] = lambda: 0
     ) -> None:
         self.taken = 0
+        self.abandoned = 0  # requests that have ended while they waited
         self._members = members
         self._stranded = stranded
         self._limit = limit
@@ -98,6 +99,7 @@ class Gate:
         try:
             await turn
         except asyncio.CancelledError:
+            self.abandoned += 1
             if self._queue.pop(turn, None) is None:  # its turn came in the same instant
                 self._leave(seats)
             raise
