@@ -1,6 +1,7 @@
 """The replicas that the latest interval would have taken: `sizing`, at speeds learnt from the workers."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -24,6 +25,13 @@ class Estimate(NamedTuple):
     roomy: int  # the replicas for `MARGIN` times the demand
     evidence: str  # the figures behind it, as a clause
 
+    def besides(self, unused: int) -> "Estimate":
+        """With replicas that take no requests. At most twice the need: the next may fail as they did."""
+        if (extra := min(unused, self.need.replicas)) <= 0:
+            return self
+        need = self.need._replace(replicas=self.need.replicas + extra)
+        return Estimate(need, self.roomy + extra, f"routers hold {unused} out of rotation, {self.evidence}")
+
 
 def estimate(role: Role, seen: Sequence[Interval], targets: Targets, clearing: float) -> Estimate:
     """Of the last of `seen`. A backlog is to be gone in `clearing` seconds."""
@@ -44,10 +52,16 @@ def _prompts(
     arriving, length = _arriving(role, seen)
     backlog = usage.backlog + last.queued * length
     speed, variation = sizing.PrefillSpeed(token, usage.engine.ranks), _variation(role, seen, length)
+    # The model reads one prompt in an interval as a stream of them. With a rank each, none waits.
+    prompts = max(1, last.admitted + max(last.unplaced, last.queued), usage.inflight)
+    most = math.ceil(prompts / max(1, speed.ranks))
 
     def need(scale: float) -> Need:
         tokens = scale * (arriving + backlog / clearing)
-        return sizing.prefill(sizing.PrefillDemand(_ratio(tokens, length), tokens, variation), speed, targets)
+        found = sizing.prefill(
+            sizing.PrefillDemand(_ratio(tokens, length), tokens, variation), speed, targets
+        )
+        return found._replace(replicas=min(found.replicas, most))
 
     evidence = (
         f"{arriving:,.0f} prompt tokens arrive a second{', in bursts,' if variation >= _BURSTS else ''} "

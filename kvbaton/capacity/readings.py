@@ -25,6 +25,9 @@ class Reading(NamedTuple):
     def queued(self) -> int:
         return sum(router.queued for router in self.routers.values())
 
+    def serving(self, role: Role) -> int:
+        return sum(row.role == role and row.state == "ready" for row in self.workers.values())
+
 
 class Usage(NamedTuple):
     """One role's part of an interval."""
@@ -44,7 +47,7 @@ class Usage(NamedTuple):
 class Interval(NamedTuple):
     seconds: float
     admitted: int  # requests that were placed on workers
-    unplaced: int  # those that were shed, and what the routers' queues grew by
+    unplaced: int  # those that were shed or gave up waiting, and what the routers' queues grew by
     unanswered: int  # the same, and the growth of those that are placed but not yet running on decode
     queued: int  # at the end
     roles: Mapping[Role, Usage]
@@ -97,8 +100,9 @@ def between(before: Reading, after: Reading, roles: Collection[Role]) -> Interva
 
     usages = {role: _usage(role, before, after) for role in roles}
     (inflight, running), (was_inflight, was_running) = _answering(after), _answering(before)
-    admitted = max(0, ended("served", "failed", "cancelled") + inflight - was_inflight)
-    unplaced = ended("shed") + after.queued - before.queued
+    abandoned = sum(new.abandoned - old.abandoned for old, new in routers)
+    admitted = max(0, ended("served", "failed", "cancelled") - abandoned + inflight - was_inflight)
+    unplaced = ended("shed") + abandoned + after.queued - before.queued
     unanswered = unplaced + max(0, inflight - running) - max(0, was_inflight - was_running)
     return Interval(seconds, admitted, unplaced, unanswered, after.queued, usages)
 

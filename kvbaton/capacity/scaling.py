@@ -61,6 +61,12 @@ class Step(NamedTuple):
     why: str  # one sentence
 
 
+class Wish(NamedTuple):
+    count: int
+    why: str
+    past: bool = False  # the latest polls needed no more than the role has
+
+
 class Sample(NamedTuple):
     at: float
     seconds: float
@@ -70,13 +76,14 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Memory:
-    """With a new one, a role can grow from the second poll on, and shrinks only after a whole window."""
+    """With a new one, a role grows only after `REPEATS` polls, and shrinks only after a whole window."""
 
     polled: float = -math.inf
     reading: Reading | None = None
     holding: str | None = None
     intervals: tuple[Interval, ...] = ()  # the latest in which anything happened
     samples: Mapping[Role, tuple[Sample, ...]] = field(default_factory=dict)
+    targets: Targets | None = None  # that the samples were sized for
     raised: Mapping[Role, float] = field(default_factory=dict)  # when each role last was
     lowered: Mapping[Role, float] = field(default_factory=dict)
 
@@ -152,16 +159,19 @@ def _observed(
         return replace(memory, reading=kept, holding=str(unknown))
 
     seen = (*(each for each in memory.intervals if each.roles.keys() == policy.roles.keys()), interval)
-    samples = {}
+    samples, known = {}, memory.samples if memory.targets == policy.targets else {}
     for role, usage in interval.roles.items():
         span = window(policy, replicas[role])
         estimate = needs.estimate(role, seen, policy.targets, _startup(replicas[role]))
+        estimate = estimate.besides(min(replicas[role].ready, replicas[role].wanted) - reading.serving(role))
         requests = max(interval.admitted + interval.unplaced, usage.inflight)
-        earlier = (sample for sample in memory.samples.get(role, ()) if sample.at > now - span)
+        earlier = (sample for sample in known.get(role, ()) if sample.at > now - span)
         samples[role] = (*earlier, Sample(now, interval.seconds, requests, estimate))
     idle = not interval.admitted and not any(usage.steps for usage in interval.roles.values())
     seen = seen[:-1] if idle else seen[-_LEARNT_FROM:]
-    return replace(memory, reading=reading, holding=None, intervals=seen, samples=samples)
+    return replace(
+        memory, reading=reading, holding=None, intervals=seen, samples=samples, targets=policy.targets
+    )
 
 
 def _corrections(policy: Policy, replicas: Mapping[Role, Replicas]) -> list[Step]:
@@ -179,17 +189,20 @@ def _corrections(policy: Policy, replicas: Mapping[Role, Replicas]) -> list[Step
 
 def _steps(policy: Policy, replicas: Mapping[Role, Replicas], memory: Memory, now: float) -> list[Step]:
     wishes = {role: _wish(policy, memory.samples[role], replicas[role]) for role in policy.roles}
-    wished = {role: count for role, (count, _) in wishes.items()}
+    wished = {role: wish.count for role, wish in wishes.items()}
     shares = share(policy, wished)
     held = {role: replicas[role].wanted + replicas[role].draining for role in policy.roles}
     steps = []
     for role, bounds in policy.roles.items():
         wanted, ready, _, _ = state = replicas[role]
         if shares[role] > wanted:
+            # The window remembers a peak in order to keep its replicas, and not to go on adding to them.
+            if wishes[role].past:
+                continue
             room = wanted + _spare(policy, held) / bounds.devices
             if (count := int(min(shares[role], room, max(GROWTH * ready, ready + 2)))) > wanted:
                 held[role] += count - wanted
-                why = wishes[role][1]
+                why = wishes[role].why
                 if count < wished[role]:
                     why += f"; it could use {wished[role]}, but " + (
                         f"{count} is its maximum"
@@ -218,12 +231,13 @@ def _steps(policy: Policy, replicas: Mapping[Role, Replicas], memory: Memory, no
     return steps
 
 
-def _wish(policy: Policy, samples: Sequence[Sample], replicas: Replicas) -> tuple[int, str]:
+def _wish(policy: Policy, samples: Sequence[Sample], replicas: Replicas) -> Wish:
     """The replicas that a role should have, and why."""
     counts = [sample.estimate.need.replicas for sample in samples]
-    enough = _enough(samples, counts, policy.targets, REPEATS)
-    if len(counts) >= REPEATS:
-        enough = max(enough, min(counts[-REPEATS:]))
+    repeats = min(REPEATS, math.ceil(window(policy, replicas) / INTERVAL_SECONDS / 2))
+    enough = _enough(samples, counts, policy.targets, repeats)
+    if len(counts) >= repeats:
+        enough = max(enough, min(counts[-repeats:]))
     # A replica that is asked for now serves the load of one start-up from now. Medians pass over bursts.
     now, startup = samples[-1].at, _startup(replicas)
     span = max(min(startup, window(policy, replicas) / 3), 6 * INTERVAL_SECONDS)
@@ -235,9 +249,10 @@ def _wish(policy: Policy, samples: Sequence[Sample], replicas: Replicas) -> tupl
         first, second, last = map(median_low, thirds)
         rise = min(second - first, last - second) / span
         if (coming := last + int(rise * (span / 2 + startup))) > max(enough, last):
-            return coming, (
+            return Wish(
+                coming,
                 f"its need has risen from {first} to {last} in {2 * span:.0f} s, "
-                f"and a replica takes {startup:.0f} s to start"
+                f"and a replica takes {startup:.0f} s to start",
             )
     # The figures that are told are those of the latest poll that needed this count, and not of a worse one.
     told = min(reversed(samples), key=lambda each: abs(each.estimate.need.replicas - enough))
@@ -245,7 +260,8 @@ def _wish(policy: Policy, samples: Sequence[Sample], replicas: Replicas) -> tupl
     if told.at < now:
         evidence = f"as of {now - told.at:.0f} s ago, {evidence}"
     hopeless = "" if need.reachable else ", though even an idle replica misses that target"
-    return enough, f"{evidence}, and the limit is the {need.limit}{hopeless}"
+    past = max(counts[-repeats:]) <= replicas.wanted
+    return Wish(enough, f"{evidence}, and the limit is the {need.limit}{hopeless}", past)
 
 
 def _enough(samples: Sequence[Sample], counts: Sequence[int], targets: Targets, repeats: int) -> int:
@@ -256,7 +272,7 @@ def _enough(samples: Sequence[Sample], counts: Sequence[int], targets: Targets, 
     spared = (1 - targets.share) * sum(sample.requests for sample in samples)
     highest = sorted(zip(counts, (sample.requests for sample in samples), strict=True), reverse=True)
     for seen, (count, requests) in enumerate(highest, 1):
-        if (spared := spared - requests) < 0 and seen >= min(repeats, len(highest)):
+        if (spared := spared - requests) < 0 and seen >= repeats:
             return count
     return 1
 

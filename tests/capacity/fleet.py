@@ -21,15 +21,20 @@ class Load:
     context: int = 600  # of cache, for a running answer
     step: float = 0.02  # seconds, whatever the batch
     sequence: float = 0  # and for each answer in it
+    pause: float = 0  # between two steps
+    queued: int = 0  # requests, in the router
+    whole: bool = False  # decode computes the prompts
 
 
 class Fleet:
-    def __init__(self, prefill=1, decode=1, *, startup=60, least=1, most=64, devices=(1, 1), **policy):
+    def __init__(
+        self, prefill=1, decode=1, *, startup=60, least=1, most=64, devices=(1, 1), ranks=1, **policy
+    ):
         self.ready_at = {"prefill": [0] * prefill, "decode": [0] * decode}  # of each replica
         roles = {role: Bounds(least, most, each) for role, each in zip(self.ready_at, devices, strict=True)}
         self.policy, self.memory, self.startup = Policy(roles, TARGETS, **policy), Memory(), startup
         self.now, self.steps, self.holding, self.draining = 0, [], None, Counter()
-        self._done, self._served = {}, 0
+        self._done, self._served, self._ranks = {}, 0, ranks
 
     @property
     def counts(self):
@@ -54,26 +59,30 @@ class Fleet:
         return self
 
     def _serve(self, load):
-        """Every request is served, however few the replicas: the figures are those of the demand."""
+        """However few the replicas, each request is served by the next poll. So figures show the demand."""
         self._served += load.rate * INTERVAL_SECONDS
         rows = [self._row(role, n, load) for role in self.ready_at for n in range(self.ready(role))]
-        router = RouterStats("router", self.now, "a/b", 0, {"served": round(self._served)}, Histogram())
-        return FleetStats(rows, router)
+        ended = {"served": round(self._served)}
+        return FleetStats(rows, RouterStats("router", self.now, "a/b", load.queued, ended, Histogram()))
 
     def _row(self, role, number, load):
         name, rate = f"{role}-{number}-{self.ready_at[role][number]}", load.rate / self.ready(role)
         done, running, backlog = self._done.setdefault(name, Counter()), 0, 0
+        requests, seconds = rate * INTERVAL_SECONDS, INTERVAL_SECONDS * self._ranks
+        prompts = requests * load.prompt if load.whole == (role == "decode") else 0
         if role == "prefill":
-            tokens, backlog = rate * load.prompt * INTERVAL_SECONDS, load.backlog // self.ready(role)
-            done.update(computed=tokens, steps=bool(tokens), busy=tokens / PREFILL_SPEED)
-        elif tokens := rate * load.answer:
-            step = load.step / max(1 - tokens * load.sequence, 0.05)
-            running = max(1, round(tokens * step))
-            done.update(generated=tokens * INTERVAL_SECONDS, steps=INTERVAL_SECONDS / step)
-            done.update(busy=INTERVAL_SECONDS)
+            backlog = load.backlog // self.ready(role)
+            done.update(computed=prompts, steps=bool(prompts), busy=prompts / PREFILL_SPEED)
+        elif tokens := requests * load.answer:
+            left = max(1 - (tokens * load.sequence + prompts / PREFILL_SPEED) / seconds, 0.05)
+            gap = (load.step + load.pause) / left
+            running, handovers = max(1, round(rate * load.answer * gap)), 0 if load.whole else requests
+            steps = min(seconds / gap, tokens)
+            done.update(generated=tokens, steps=steps, busy=steps * (gap - load.pause))
+            done.update(computed=prompts + handovers, handovers=handovers, waited=tokens * gap)
         stats = EngineStats(
             boot_id=name,
-            ranks=1,
+            ranks=self._ranks,
             seats=256,
             cache_tokens=CACHE,
             running=running,
@@ -85,9 +94,9 @@ class Fleet:
             generated_tokens=round(done["generated"]),
             busy_seconds=done["busy"],
             steps=round(done["steps"]),
-            handovers=0,
+            handovers=round(done["handovers"]),
             failed_handovers=0,
             wire_bytes=0,
-            token_gaps=Histogram(),
+            token_gaps=Histogram((), (round(done["generated"]),), done["waited"]),
         )
-        return WorkerRow(name, role, "", None, 1, None, "ready", running, backlog, stats)
+        return WorkerRow(name, role, "", None, 1, None, "ready", 0, backlog, stats)

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.autoscaling import Trial, generated
 from kvbaton.capacity import scaling
-from tests.capacity.fleet import Fleet, Load
+from tests.capacity.fleet import TARGETS, Fleet, Load
 
 WINDOW = 100
 LIGHT = Load()
@@ -45,7 +45,7 @@ def with_workers(stats, change):
             (1, 3),
             "20,000 tokens of cache each, and the limit is the cache",
         ),
-        (Load(rate=10, answer=500, sequence=0.00025), (1, 3), "the limit is the token gap"),
+        (Load(rate=10, answer=300, sequence=0.00022), (1, 2), "the limit is the token gap"),
         (ANSWERS, (1, 3), "the limit is the seats"),
     ],
     ids=["prompt tokens", "backlog", "cache", "token gap", "seats"],
@@ -54,6 +54,44 @@ def test_each_role_follows_its_own_figures_and_names_them(load, counts, words):
     fleet = Fleet(window=WINDOW).run(load, 400)
     assert fleet.counts == counts
     assert any(words in why for why in told(fleet)), told(fleet)
+
+
+def test_a_queue_at_the_router_is_demand_on_both_roles():
+    load = Load(rate=5, prompt=1000, answer=1500)
+    assert Fleet().run(load, 200).counts == (1, 1)
+    assert min(Fleet().run(replace(load, queued=600), 200).counts) > 1
+
+
+def test_time_between_steps_counts_towards_the_token_gap():
+    load = Load(rate=10, answer=700)
+    assert Fleet().run(load, 200).counts[1] == 1
+    assert Fleet().run(replace(load, pause=0.02), 200).counts[1] > 1
+
+
+def test_the_ranks_of_a_replica_share_its_load():
+    assert Fleet(ranks=4).run(replace(BOTH, answer=500, sequence=0.00025), 300).counts == (1, 1)
+
+
+def test_prompts_that_decode_computes_itself_are_its_load():
+    fleet = Fleet(1, 4).run(LIGHT, 30).run(replace(PROMPTS, whole=True), 400)
+    assert fleet.counts[0] == 1
+    assert 4 < fleet.counts[1] < 9
+    fleet.policy = fleet.policy._replace(targets=TARGETS._replace(first_token=0.35))
+    why = told(fleet.run(replace(PROMPTS, whole=True), 60))[-1]
+    assert why.startswith("Scaling decode")
+    assert "the limit is the first token" in why
+
+
+def test_the_last_token_of_a_prompt_that_was_handed_over_is_no_prompt_on_decode():
+    seen = Fleet().run(PROMPTS, 15).memory.intervals[-1]
+    assert (seen.roles["prefill"].computed, seen.roles["decode"].computed) == (150_000, 0)
+
+
+def test_long_prompts_that_never_meet_take_one_replica():
+    fleet = Fleet()
+    for _ in range(12):
+        fleet.run(Load(rate=0.2, prompt=14_000), 5).run(Load(rate=0), 55)
+    assert fleet.steps == []
 
 
 def test_a_target_that_an_idle_replica_misses_buys_no_endless_replicas():
@@ -86,8 +124,36 @@ def test_the_longer_a_start_up_the_further_it_runs_ahead_of_a_rising_load():
     assert "a replica takes 120 s to start" in told(slow)[-1]
 
 
-def test_a_lone_burst_starts_nothing():
-    assert Fleet().run(LIGHT, 100).run(PROMPTS, 10).run(LIGHT, 100).steps == []
+@pytest.mark.parametrize("watched", [5, 100])
+def test_a_lone_burst_starts_nothing(watched):
+    assert Fleet().run(LIGHT, watched).run(PROMPTS, 10).run(LIGHT, 100).steps == []
+
+
+def test_it_does_not_go_on_growing_once_a_spike_has_passed():
+    fleet = Fleet().run(LIGHT, 100).run(replace(BOTH, rate=100), 45)
+    assert (fleet.counts, fleet.run(LIGHT, 500).counts) == ((3, 3), (3, 3))
+
+
+def test_what_was_needed_under_other_targets_is_forgotten():
+    fleet = Fleet()
+    fleet.policy = fleet.policy._replace(targets=TARGETS._replace(first_token=0.3), budget=5)
+    fleet.run(PROMPTS, 200)
+    fleet.policy = fleet.policy._replace(targets=TARGETS, budget=None)
+    assert fleet.run(PROMPTS, 200).counts == (4, 1)
+
+
+def test_replicas_that_routers_do_not_use_are_made_up_for_but_not_without_end():
+    def failing(*numbers):
+        def change(row):
+            held = row.role == "prefill" and int(row.id.split("-")[1]) in numbers
+            return msgspec.structs.replace(row, state="failing") if held else row
+
+        return lambda stats: with_workers(stats, change)
+
+    assert Fleet(2, 1, window=WINDOW).run(LIGHT, 400, failing(0)).steps == []
+    (why,) = told(Fleet(4, 1).run(PROMPTS, 400, failing(0)))
+    assert "from 4 to 5: routers hold 1 out of rotation" in why
+    assert Fleet(4, 1).run(PROMPTS, 900, failing(*range(1, 64))).counts == (8, 1)
 
 
 def test_what_bursts_take_is_kept_between_them_and_is_more_than_a_level_load_takes():
@@ -146,6 +212,20 @@ def _restarting(stats):
     return with_workers(stats, change)
 
 
+def _stuck(stats):
+    def change(row):
+        idle = {"computed_tokens": 0, "generated_tokens": 0, "steps": 0, "busy_seconds": 0, "running": 9}
+        return msgspec.structs.replace(row, stats=msgspec.structs.replace(row.stats, **idle))
+
+    return with_workers(stats, change)
+
+
+def test_workers_that_are_stuck_are_not_taken_for_idle():
+    fleet = Fleet(4, 3, window=WINDOW).run(LIGHT, 3 * WINDOW, _stuck)
+    assert fleet.steps == []
+    assert "have requests, and report no steps" in fleet.holding
+
+
 @pytest.mark.parametrize("load", [Load(rate=0), replace(BOTH, rate=50)], ids=["idle", "overloaded"])
 @pytest.mark.parametrize(
     ("answers", "cause"),
@@ -170,21 +250,24 @@ def test_without_usable_figures_it_holds_still_and_then_goes_on(load, answers, c
 
 def test_two_routers_see_one_load():
     def halves(stats):
-        served = stats.router.requests["served"]
-        first = edited(stats, requests={"served": served // 2})
-        second = edited(stats, boot_id="other", requests={"served": served - served // 2})
-        return [first, *with_workers(second, lambda row: msgspec.structs.replace(row, inflight=0))]
+        (stats,) = with_workers(stats, lambda row: msgspec.structs.replace(row, backlog=row.backlog // 2))
+        half = {"served": stats.router.requests["served"] // 2}
+        return [edited(stats, boot_id=boot, requests=half) for boot in "ab"]
 
-    assert Fleet().run(BOTH, 200, halves).steps == Fleet().run(BOTH, 200).steps != []
+    load = replace(BOTH, backlog=1_200_000)
+    assert Fleet().run(load, 200, halves).steps == Fleet().run(load, 200).steps != []
 
 
-def test_requests_that_are_shed_count_as_demand():
-    def shedding(stats):
-        return [edited(stats, requests=stats.router.requests | {"shed": 4 * stats.router.requests["served"]})]
+@pytest.mark.parametrize("outcome", ["shed", "cancelled"])
+def test_requests_that_are_shed_or_give_up_in_the_queue_count_as_demand(outcome):
+    def losing(stats):
+        lost = 4 * stats.router.requests["served"]
+        requests = stats.router.requests | {outcome: lost}
+        return [edited(stats, requests=requests, abandoned=lost * (outcome == "cancelled"))]
 
     fifth = replace(BOTH, rate=BOTH.rate / 5)
     assert Fleet().run(fifth, 300).counts == (2, 1)
-    assert Fleet().run(fifth, 300, shedding).counts in ((4, 3), (4, 4))
+    assert Fleet().run(fifth, 300, losing).counts in ((4, 3), (4, 4))
 
 
 def test_a_draining_replica_counts_against_the_budget():
