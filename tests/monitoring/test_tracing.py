@@ -9,11 +9,12 @@ from tests.otlp import tree
 
 pytestmark = pytest.mark.engine
 
-CHAT = {"messages": [{"role": "user", "content": "Say something confidential."}], "max_tokens": 4}
+WORDS = "Say something confidential. " * 3  # more than the first tokens, which are never quantized
+CHAT = {"messages": [{"role": "user", "content": WORDS}], "max_tokens": 4}
 BODIES = {
-    "completions": {"prompt": "Say something confidential.", "max_tokens": 4},
+    "completions": {"prompt": WORDS, "max_tokens": 4},
     "chat/completions": CHAT,
-    "responses": {"input": "Say something confidential.", "max_output_tokens": 4},
+    "responses": {"input": WORDS, "max_output_tokens": 4},
     "messages": CHAT,
 }
 PARTS = {
