@@ -95,7 +95,7 @@ WORKING = [
             "percentunit",
             {"served": f"{rate(REQUESTS, SERVED)} / ({rate(REQUESTS, ANSWERED)} > 0)"},
             floor=0.99,
-            idle="No requests",
+            idle="None answered",
         ),
     ],
     [

@@ -33,6 +33,10 @@ def handovers(outcome, values, instance="decode-0"):
     return "kvbaton_handovers_total", {"role": "decode", "outcome": outcome, "instance": instance}, values
 
 
+def routes(values):
+    return "kvbaton_router_routes_total", {"route": "split"}, values
+
+
 def fallbacks(reason, values):
     return "kvbaton_router_fallbacks_total", {"reason": reason}, values
 
@@ -66,6 +70,20 @@ CASES = {
             [SERVED, requests("failed", each_minute(4))],
             [SERVED, requests("failed", BRIEFLY)],
             [requests("served", ZERO), requests("failed", ZERO)],
+        ],
+    ),
+    "KvbatonStalled": (
+        [
+            (
+                [routes(ZERO), requests("served", ZERO), requests("cancelled", each_minute(8))],
+                "Clients of chat give up, and no answer begins.",
+            )
+        ],
+        [
+            [routes(ZERO), requests("served", ZERO), requests("cancelled", ZERO)],
+            [routes(ZERO), requests("served", ZERO), requests("cancelled", BRIEFLY)],
+            [routes(each_minute(8)), requests("served", ZERO), requests("cancelled", each_minute(8))],
+            [routes(ZERO), requests("served", each_minute(1)), requests("cancelled", each_minute(1))],
         ],
     ),
     "KvbatonOverloaded": (

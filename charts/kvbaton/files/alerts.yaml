@@ -39,6 +39,23 @@ groups:
           summary: '{{ $value | humanizePercentage }} of the requests to {{ $labels.model_deployment }} fail.'
           description: Retries did not save them. The router's log names the worker and the stage.
 
+      - alert: KvbatonStalled
+        # A hung engine fails nothing: its clients give up. Cancelling an answer that has begun is normal.
+        expr: |-
+          (
+            sum by (namespace, model_deployment) (rate(kvbaton_router_routes_total{model_deployment!=""}[5m]))
+            + sum by (namespace, model_deployment) (
+              rate(kvbaton_router_requests_total{model_deployment!="", outcome="served"}[5m])
+            )
+          ) / sum by (namespace, model_deployment) (
+            rate(kvbaton_router_requests_total{model_deployment!="", outcome=~"served|cancelled"}[5m])
+          ) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Clients of {{ $labels.model_deployment }} give up, and no answer begins.
+          description: An engine hangs, or the wait is longer than clients' timeouts. `kvbaton top` shows where requests are.
+
       - alert: KvbatonOverloaded
         expr: |-
           sum by (namespace, model_deployment) (
