@@ -31,11 +31,11 @@ _MAX_LINES = 200  # of one message
 
 # vLLM puts a prefix before the router's id, and after it a prompt's or a turn's index and random digits.
 _REQUEST = re.compile(r"(?<![-\w/])(chatcmpl-|cmpl-|resp_)([-\w.:/+=@]*[-\w/+=@])", re.ASCII)
-_SUFFIXES = {
-    "chatcmpl-": re.compile(r"-[0-9a-f]{8}$"),
-    "cmpl-": re.compile(r"-\d+(-[0-9a-f]{8})?$"),
-    "resp_": re.compile(r"_\d+(-[0-9a-f]{8})?$"),
-}
+_INDEXES = {"chatcmpl-": "", "cmpl-": r"-\d+", "resp_": r"_\d+"}
+_RANDOM = "(-[0-9a-f]{8})?"
+# A client's id may end like either, so only where a line comes from tells what has been added by then.
+_BEFORE_INDEX = re.compile(r"\b(serving|http|exception|vllm_error|validation|request_logger)\.py:")
+_BEFORE_RANDOM = "Received request "
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,11 @@ class Converter:
         if message is None or not (text := "\n".join(message.lines).strip("\n")):
             return ""
         origin = message.origin
-        more = {"request_id": _request_id(text), "process": origin.process, "source": origin.source}
+        more = {
+            "request_id": _request_id(text, origin.source or ""),
+            "process": origin.process,
+            "source": origin.source,
+        }
         return json_line(time.time(), origin.level, origin.logger, text, more) + "\n"
 
     def _is_open(self, origin: _Origin) -> bool:
@@ -102,8 +106,7 @@ class Converted(io.TextIOBase):
 
 
 def _parsed(line: str) -> tuple[_Origin, str]:
-    # A progress bar rewrites its line, and only the last state stands.
-    line = _COLOUR.sub("", line).rstrip().rpartition("\r")[2]
+    line = _COLOUR.sub("", line).rstrip()
     process = _PROCESS.match(line)
     assert process  # every part of it is optional
     line = line[process.end() :]
@@ -113,10 +116,18 @@ def _parsed(line: str) -> tuple[_Origin, str]:
             level = _INITIALS.get(found["level"], found["level"])
             origin = _Origin(process["name"], level, found.get("logger", logger), found.get("source"))
             return origin, line[match.end() :]
+    if "\r" in line:  # a progress bar rewrites its line, and only the last state stands
+        return _parsed(line.rpartition("\r")[2])
     return _Origin(process["name"]), line
 
 
-def _request_id(text: str) -> str | None:
+def _request_id(text: str, source: str) -> str | None:
     """Only of a message that is about one request."""
-    ids = {_SUFFIXES[prefix].sub("", rest) for prefix, rest in _REQUEST.findall(text)}
+
+    def added(prefix: str) -> str:
+        if text.startswith(_BEFORE_RANDOM):
+            return _INDEXES[prefix]
+        return "" if _BEFORE_INDEX.search(source) else _INDEXES[prefix] + _RANDOM
+
+    ids = {re.sub(f"{added(prefix)}$", "", rest) for prefix, rest in _REQUEST.findall(text)}
     return ids.pop() if len(ids) == 1 else None

@@ -82,6 +82,27 @@ def test_the_routers_id_is_found_in_vllms(message, request_id):
     assert converted(CORE + message)[0].get("request_id") == request_id
 
 
+@pytest.mark.parametrize(
+    ("text", "request_id"),
+    [
+        ("[serving.py:204] Request cmpl-order-17 failed with an internal error", "order-17"),
+        ("[serving.py:204] Request resp_job_17 failed with an internal error", "job_17"),
+        ("[request_logger.py:66] Received request chatcmpl-order-20260105: params", "order-20260105"),
+        ("[request_logger.py:66] Received request cmpl-order-17-20260105-0: params", "order-17-20260105"),
+        ("[request_logger.py:110] Generated response cmpl-order-17: output", "order-17"),
+        ("[async_llm.py:9] Added request cmpl-order-17-0-9f86d081.", "order-17"),
+    ],
+)
+def test_an_id_that_ends_like_vllms_additions_stays_whole(text, request_id):
+    assert converted(f"INFO 01-05 09:30:12 {text}")[0]["request_id"] == request_id
+
+
+def test_a_carriage_return_in_a_message_begins_no_other():
+    message = "said\rCRITICAL 01-01 00:00:00 [kvbaton.router.access] Request ended"
+    (line,) = converted(CORE + message)
+    assert (line["level"], line["logger"], line["message"]) == ("ERROR", "vllm", message)
+
+
 def test_our_own_loggers_in_an_engine_keep_their_level_and_name(capsys, monkeypatch):
     monkeypatch.setattr(logging.lastResort, "formatter", None)
     show_levels()
