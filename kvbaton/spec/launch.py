@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol import tracing
 from kvbaton.protocol.descriptor import Role
-from kvbaton.protocol.routes import DESCRIPTOR_PATH, PROMPT_PATH
+from kvbaton.protocol.routes import DESCRIPTOR_PATH, PROMPT_PATH, STATS_PATH
 from kvbaton.spec.cache import UNREAD, Checkpoint, cache_env, cache_flags, model_to_load
 from kvbaton.spec.connector import connector_env, middleware, transfer_flags
 from kvbaton.spec.deployment import Spec, Workers
@@ -135,7 +135,7 @@ def _defaults(spec: Spec, role: Role, machine: Machine, export: tracing.Export |
         ("--max-model-len", "auto"),
         ("--enable-prompt-tokens-details",),
         # The router and the supervisor ask all the time.
-        ("--disable-access-log-for-endpoints", f"{DESCRIPTOR_PATH},{PROMPT_PATH},/metrics"),
+        ("--disable-access-log-for-endpoints", f"{DESCRIPTOR_PATH},{PROMPT_PATH},{STATS_PATH},/metrics"),
     ]
     if export:
         defaults.append(("--otlp-traces-endpoint", export.endpoint))
