@@ -9,7 +9,7 @@ from tests.otlp import tree
 
 pytestmark = pytest.mark.engine
 
-WORDS = "Say something confidential. " * 3  # more than the first tokens, which are never quantized
+WORDS = "Say something confidential. " * 7  # fewer than 16 tokens would cross unquantized
 CHAT = {"messages": [{"role": "user", "content": WORDS}], "max_tokens": 4}
 BODIES = {
     "completions": {"prompt": WORDS, "max_tokens": 4},
