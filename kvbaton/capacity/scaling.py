@@ -62,7 +62,7 @@ class Step(NamedTuple):
 
 
 class Wish(NamedTuple):
-    count: int
+    replicas: int
     why: str
     past: bool = False  # the latest polls needed no more than the role has
 
@@ -189,7 +189,7 @@ def _corrections(policy: Policy, replicas: Mapping[Role, Replicas]) -> list[Step
 
 def _steps(policy: Policy, replicas: Mapping[Role, Replicas], memory: Memory, now: float) -> list[Step]:
     wishes = {role: _wish(policy, memory.samples[role], replicas[role]) for role in policy.roles}
-    wished = {role: wish.count for role, wish in wishes.items()}
+    wished = {role: wish.replicas for role, wish in wishes.items()}
     shares = share(policy, wished)
     held = {role: replicas[role].wanted + replicas[role].draining for role in policy.roles}
     steps = []
