@@ -80,6 +80,7 @@ def running(config, folder):
             return httpx.get(f"http://{address}/-/ready", trust_env=False).is_success
 
     argv = [program("prometheus"), "--config.file=prometheus.yaml", f"--web.listen-address={address}"]
+    argv.append("--storage.tsdb.path=data")  # Debian's default is one folder for the machine, with old series
     with (
         (folder / "prometheus.log").open("w") as log,
         subprocess.Popen(argv, cwd=folder, stderr=log) as process,
