@@ -188,13 +188,13 @@ def test_an_fp8_cache_travels_as_it_is_and_pairs_with_no_other(pool):
     roles = (("prefill", 2, fp8), ("decode", 1, fp8), ("plain", 1, fp8), ("decode", 1, ()))
     prefill, decode, plain, floats = pool.get(*(wanted(role, "six-heads", *rest) for role, *rest in roles))
     for codec in ("none", "c8"):
-        attempt = Attempt(prefill, decode, request(tokens(300)), codec)
+        attempt = Attempt(prefill, decode, request(tokens(301)), codec)  # whose pieces need no padding
         attempt.offer()
         answers = (attempt.collect()[1], call(f"{plain.url}/v1/completions", attempt.body)[1])
         ours, theirs = (answer["choices"][0]["logprobs"]["top_logprobs"][0] for answer in answers)
         # Unequal TP in bf16 rounds some values to the next fp8.
         assert max(abs(ours[token] - theirs[token]) for token in ours.keys() & theirs) < 0.5
-        assert attempt.receipt().wire_bytes == 299 * 3 * 2 * 6 * 32
+        assert attempt.receipt().wire_bytes == 300 * 3 * 2 * 6 * 32
     refused = Attempt(prefill, floats, request(tokens(300)))
     refused.offer()
     refused.check_failure("float8_e4m3fn")
