@@ -20,6 +20,7 @@ from kvbaton.errors import KvbatonError
 
 MOONCAKE_BLOCK_TOKENS = 512
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
+_MOST_BYTES = 128 * 2**20  # of text, whose rows take many times that in memory
 _MOST_TOKENS = 10**9
 _DAY = 86400
 _LONGEST_PAUSE = 360 * _DAY
@@ -55,14 +56,17 @@ _FIELDS = {table.name_of(name): name for name in (*_AZURE_COLUMNS, *_MooncakeRow
 def read(path: Path) -> Trace:
     """The format is told from the content. Rows may be in any order."""
     try:
-        data = path.read_bytes()
-        text = from_bytes(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).best()
+        with path.open("rb") as file:
+            unpacked = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            data = unpacked.read(_MOST_BYTES + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise KvbatonError(f"{path} is a damaged gzip file: {error}.") from error
     except OSError as error:
         raise KvbatonError(f"Cannot read the trace {path}: {error.strerror}.") from error
     try:
-        if text is None:
+        if len(data) > _MOST_BYTES:
+            raise ValueError(f"has over {_MOST_BYTES // 2**20} MiB: give a part, such as its busiest hour")
+        if (text := from_bytes(data).best()) is None:
             raise ValueError("is not text: give a trace as JSON lines or CSV, plain or in gzip")
         # Files that were joined have a byte-order mark in the middle, and a pasted one may have its fence.
         content = re.sub(r"(?m)^```\w*(?=\r?$)", "", str(text).replace("\ufeff", "")).rstrip("\x1a")

@@ -25,7 +25,7 @@ from kvbaton.capacity.trace import Trace
 from kvbaton.cli import resizing
 from kvbaton.cli.client import Client
 from kvbaton.cli.measuring import Check, measure
-from kvbaton.cli.report import complain, plain, progress, say_json, say_table
+from kvbaton.cli.report import complain, plain, progress, say_json, say_table, write
 from kvbaton.errors import KvbatonError
 from kvbaton.protocol.descriptor import Role
 from kvbaton.spec.deployment import Spec
@@ -121,7 +121,7 @@ def plan(
     if not as_json:
         for line in _explanation(found, best, load, targets):
             print(plain(line), file=sys.stderr, flush=True)
-        sys.stdout.buffer.write(text.encode())
+        write(text)
 
 
 def check_sizes(spec: Spec, file: Path, only: Way | None, role: Role, sizes: Sequence[int]) -> None:

@@ -1,6 +1,7 @@
 import gzip
 import json
 from datetime import datetime, timedelta
+from pathlib import Path
 
 import pytest
 
@@ -209,6 +210,13 @@ def test_null_hash_ids_are_none(arrivals):
 def test_what_is_wrong_or_ambiguous_is_named_with_its_line(arrivals, content, message):
     with pytest.raises(KvbatonError, match=message):
         arrivals(content)
+
+
+def test_an_endless_trace_is_refused_packed_or_not(arrivals):
+    with pytest.raises(KvbatonError, match="has over 128 MiB"):
+        read(Path("/dev/zero"))
+    with pytest.raises(KvbatonError, match="has over 128 MiB"):
+        arrivals(gzip.compress(bytes(2**20)) * 129)
 
 
 def test_a_missing_file_is_one_line(tmp_path):
