@@ -121,7 +121,7 @@ def plan(
     if not as_json:
         for line in _explanation(found, best, load, targets):
             print(plain(line), file=sys.stderr, flush=True)
-        write(text)
+        write(text.encode())  # YAML is UTF-8, whatever the locale
 
 
 def check_sizes(spec: Spec, file: Path, only: Way | None, role: Role, sizes: Sequence[int]) -> None:

@@ -36,10 +36,14 @@ def say(line: str) -> None:
     write(f"{logs.remark(line)}\n")
 
 
-def write(text: str) -> None:
+def write(text: str | bytes) -> None:
     """To standard output. A reader that has gone, such as `head`, stops nothing."""
     try:
-        print(text, end="", flush=True)
+        if isinstance(text, bytes):
+            sys.stdout.buffer.write(text)
+        else:
+            sys.stdout.write(text)
+        sys.stdout.flush()
     except OSError as error:
         # Or Python would try the same bytes again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
