@@ -44,6 +44,18 @@ class Fork:
         assert self.poll() is not None, f"process {self.pid} still runs after {timeout} s"
 
 
+def _in_a_fork(inspect):
+    """vLLM inspects a model's class in a new Python the first time, which imports everything again."""
+    fork = multiprocessing.get_context("fork")
+    ours, theirs = fork.Pipe()
+    child = fork.Process(target=lambda: theirs.send(inspect()))
+    child.start()
+    theirs.close()
+    found = ours.recv()
+    child.join()
+    return found
+
+
 def _run(argv, env, log, prepare):
     os.setpgid(0, 0)
     with log.open("ab") as output:
@@ -53,6 +65,7 @@ def _run(argv, env, log, prepare):
     os.environ.update(env)
     fork = multiprocessing.get_context("fork")
     multiprocessing.get_context = lambda method=None: fork
+    importlib.import_module("vllm.model_executor.models.registry")._run_in_subprocess = _in_a_fork
     if prepare:
         prepare()
     _python, _m, *sys.argv = argv

@@ -163,12 +163,19 @@ def test_a_full_disk_is_one_line(tmp_path):
     assert done.returncode == 1
 
 
-@pytest.mark.parametrize("name", ["", *typer.main.get_command(app).commands])
-def test_help_gives_an_example_in_plain_text_and_imports_no_engine(name):
-    argv = [sys.executable, "-X", "importtime", "-m", "kvbaton", *name.split(), "--help"]
-    done = subprocess.run(argv, capture_output=True, text=True, check=True)
-    assert f"Example: kvbaton {name}" in done.stdout
-    assert "\x1b" not in done.stdout
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported
-    assert not imported & {"torch", "vllm"}
+_EVERY_HELP = """
+import sys, typer
+from kvbaton.cli.main import app
+for name in ("", *typer.main.get_command(app).commands):
+    app([*name.split(), "--help"], prog_name="kvbaton", standalone_mode=False)
+print("engines:", [name for name in ("torch", "vllm") if name in sys.modules])
+"""
+
+
+def test_every_help_gives_an_example_in_plain_text_and_imports_no_engine():
+    shown = subprocess.check_output([sys.executable, "-c", _EVERY_HELP], text=True)
+    names = ("", *typer.main.get_command(app).commands)
+    for name, page in zip(names, shown.split("Usage: ")[1:], strict=True):
+        assert f"Example: kvbaton {name}" in page
+    assert "\x1b" not in shown
+    assert shown.endswith("engines: []\n")

@@ -19,7 +19,8 @@ def created(tool, tool_server):
 
     handler = SimpleNamespace(tool_server=tool_server, _get_data_parallel_rank=lambda _: None)
     request = ResponsesRequest(input="Hello", tools=[tool])
-    return asyncio.run(apis.create_response(handler, original, None, request, SimpleNamespace(json=body)))
+    raw = SimpleNamespace(json=body, headers={})
+    return asyncio.run(apis.create_response(handler, original, None, request, raw))
 
 
 def test_nothing_is_stored_and_only_a_tool_that_vllm_would_run_itself_is_refused():

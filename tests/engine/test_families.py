@@ -32,7 +32,7 @@ def pair(model, prefill, decode, turn, *marks, blocks=None):
 
 MLA = [pair("mla", 4, 1, 20), pair("mla", 1, 2, 21, SLOW)]
 WINDOWS = [
-    pair("windows", 2, 1, 22, blocks=(32, 128)),
+    pair("windows", 2, 1, 22, SLOW, blocks=(32, 128)),
     pair("windows", 1, 2, 23, SLOW, blocks=(128, 32)),
     pair("sliding", 3, 2, 24, SLOW),
     pair("sliding", 1, 2, 25, SLOW),

@@ -59,6 +59,7 @@ def caches(prefill, decode, folder):
     return attempt.receipt().wire_bytes, *both
 
 
+@SLOW
 @pytest.mark.engine(turn=40)
 def test_a_drafters_kv_travels_when_both_roles_have_it(pool, eagle, tmp_path):
     both = pool.get(wanted("prefill", 2, "six-heads", eagle()), wanted("decode", 1, "six-heads", eagle()))

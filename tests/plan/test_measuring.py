@@ -87,7 +87,19 @@ def fresh_figures(monkeypatch):
     monkeypatch.setattr(measuring, "SHARED_SECONDS", 0)
 
 
-@pytest.mark.usefixtures("fresh_figures")
+@pytest.fixture
+def steady_times(monkeypatch):
+    """A fake's own times are noise, to which any prices may fit."""
+
+    def lone(tokens, _, computing=0):
+        took = seconds(DECODE, first_token(tokens, 1024))
+        return Lone(tokens, took, took * bool(computing))
+
+    monkeypatch.setattr(measuring, "Lone", lone)
+    monkeypatch.setattr(measuring, "Batch", lambda n, c, _: Batch(n, c, seconds(DECODE, token_gap(n, c))))
+
+
+@pytest.mark.usefixtures("fresh_figures", "steady_times")
 @pytest.mark.parametrize(("prefills", "runs_whole"), [(1, True), (1, False), (0, True)])
 def test_what_each_role_can_do_is_timed_and_saved(start, plan, tmp_path, prefills, runs_whole):
     decode = Counting("decode", runs_whole=runs_whole, endpoints=("tcp://127.0.0.1:1",) * 2)

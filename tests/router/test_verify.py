@@ -116,6 +116,15 @@ def test_other_weights_are_noticed_where_nothing_is_split(start, verify):
     assert "one on decode-0 and one on decode-1" in warning
 
 
+@pytest.fixture
+def in_the_foreground():
+    """A shell's background job ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("in_the_foreground")
 @pytest.mark.parametrize(
     ("fault", "cause"), [(KvbatonError("cannot reach it"), "cannot reach it"), (None, "it was interrupted")]
 )
