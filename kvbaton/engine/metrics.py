@@ -3,12 +3,12 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvbaton.protocol.descriptor import Descriptor, Role
+from kvbaton.protocol.stats import Histogram
 
 _OUTCOMES: dict[Role, tuple[str, ...]] = {
     "prefill": ("done", "dropped"),
@@ -57,9 +57,8 @@ def of_handover(seconds: float, phases: Mapping[str, float]) -> dict[str, int]:
 
 
 def _show(family: HistogramMetricFamily, labels: list[str], name: str, figures: Counter[str]) -> None:
-    counts = accumulate(figures[f"{name}/{bucket}"] for bucket in range(len(_BOUNDS) + 1))
-    buckets = zip([*map(str, _BOUNDS), "+Inf"], counts, strict=True)
-    family.add_metric(labels, list(buckets), figures[f"{name}/ns"] / 1e9)
+    counts = tuple(figures[f"{name}/{bucket}"] for bucket in range(len(_BOUNDS) + 1))
+    family.add_metric(labels, Histogram(_BOUNDS, counts).buckets, figures[f"{name}/ns"] / 1e9)
 
 
 class WorkerMetrics(Collector):

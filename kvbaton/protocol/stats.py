@@ -4,6 +4,7 @@ Counts run from a process's start, so a reader takes the difference of two answe
 """
 
 from collections import Counter
+from itertools import accumulate
 
 import msgspec
 
@@ -29,6 +30,11 @@ class Histogram(msgspec.Struct, frozen=True):
     @property
     def mean(self) -> float | None:
         return self.total / self.count if self.count else None
+
+    @property
+    def buckets(self) -> list[tuple[str, int]]:
+        """As Prometheus takes them: each bound, with the count of all values up to it."""
+        return list(zip([*map(str, self.bounds), "+Inf"], accumulate(self.counts), strict=True))
 
     def __add__(self, other: "Histogram") -> "Histogram":
         """Where bounds differ, a bucket's values are taken to lie at its top."""

@@ -5,7 +5,6 @@ import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Literal, get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -89,8 +88,7 @@ class _Times:
         self.total += seconds
 
     def show(self, family: HistogramMetricFamily, labels: list[str]) -> None:
-        buckets = zip([*map(str, self.bounds), "+Inf"], accumulate(self.counts), strict=True)
-        family.add_metric(labels, list(buckets), self.total)
+        family.add_metric(labels, Histogram(self.bounds, tuple(self.counts)).buckets, self.total)
 
 
 def _all_times() -> dict[str, _Times]:
