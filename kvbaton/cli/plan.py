@@ -82,7 +82,7 @@ def plan(
     """`given` is the user's manifest, or the model of a new one."""
     manifest = resizing.as_measured(given, speeds) if isinstance(given, str) else given
     spec = parse_manifest(manifest)
-    trace = sample(load, targets) if isinstance(load, Rate) else load
+    trace = _sample(load, targets) if isinstance(load, Rate) else load
     rate = load.requests if isinstance(load, Rate) else None
     found: dict[Way, Fleet | str] = {}
     context = min(_stated(spec, role, "--max-model-len", speeds.max_model_len) for role in spec.roles)
@@ -147,7 +147,7 @@ def _stated(spec: Spec, role: Role, flag: str, measured: int) -> int:
     return max(1, int(float(match[1]) * _MULTIPLES[match[2]])) if match else measured
 
 
-def sample(rate: Rate, targets: Targets) -> Trace:
+def sample_size(rate: Rate, targets: Targets) -> int:
     in_a_life = rate.requests * (targets.first_token + rate.answer_tokens * targets.token_gap)
     if _FEWEST_LIVES * in_a_life > _MOST_REQUESTS:
         raise KvbatonError(
@@ -155,8 +155,12 @@ def sample(rate: Rate, targets: Targets) -> Trace:
             f"{_MOST_REQUESTS // _FEWEST_LIVES:,} is the most that is replayed: plan for a part of the "
             "rate, and multiply the counts"
         )
-    count = min(max(round(_LIVES * in_a_life), _FEWEST_REQUESTS), _MOST_REQUESTS)
-    return workload.synthetic(workload.poisson(count, rate.requests), rate.prompt_tokens, rate.answer_tokens)
+    return min(max(round(_LIVES * in_a_life), _FEWEST_REQUESTS), _MOST_REQUESTS)
+
+
+def _sample(rate: Rate, targets: Targets) -> Trace:
+    times = workload.poisson(sample_size(rate, targets), rate.requests)
+    return workload.synthetic(times, rate.prompt_tokens, rate.answer_tokens)
 
 
 def _layouts(speeds: Speeds, spec: Spec, manifest: bytes, only: Way | None) -> dict[Way, Layout | str]:

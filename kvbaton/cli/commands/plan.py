@@ -115,7 +115,7 @@ def plan(
             _share(share),
         )
     if isinstance(load, plan.Rate):
-        plan.sample(load, targets)
+        plan.sample_size(load, targets)
 
     def check(role: Role, sizes: Sequence[int]) -> None:
         if file and spec:
